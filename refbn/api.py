@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from numpy.typing import ArrayLike
 
-from refbn.bayes import builtin, counting, sampling
+from refbn.bayes import builtin, counting, priors, sampling
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.bayes.rows import Rows, as_rows
@@ -43,7 +43,7 @@ def load_network(source: Path, *, rng: Seed = None) -> Network:
         raise InputError(
             f"{label(source)} is a graph without tables: use load_graph, or give rng= to draw some"
         )
-    return sampling.random_network(binary_graph(found), rng=rng)
+    return priors.random_network(binary_graph(found), rng=rng)
 
 
 def load_graph(source: Path, *, data: Data = None, states_from_data: bool = False) -> Graph:
@@ -53,11 +53,12 @@ def load_graph(source: Path, *, data: Data = None, states_from_data: bool = Fals
     that it declares, unless `states_from_data` is set.
     """
     found = resolve(source)
+    declared = found.graph if isinstance(found, Network) else found
     if data is not None:
-        return graph_and_rows(found, data, states_from_data)[0]
+        return graph_and_rows(declared, data, states_from_data)[0]
     if states_from_data:
         raise InputError("states_from_data needs data")
-    return found.graph if isinstance(found, Network) else binary_graph(found)
+    return declared if isinstance(declared, Graph) else binary_graph(declared)
 
 
 def load_rows(graph: Graph, data: Data) -> Rows:
@@ -133,14 +134,14 @@ def resolve(source: Path) -> Network | Parents:
 
 
 def graph_and_rows(
-    found: Network | Parents, data: Data, states_from_data: bool
+    declared: Graph | Parents, data: Data, states_from_data: bool
 ) -> tuple[Graph, Rows]:
     """Both from one reading of the table, which is all that standard input allows."""
-    if not isinstance(found, Network):
-        return read_graph_and_rows(found, data)
+    if not isinstance(declared, Graph):
+        return read_graph_and_rows(declared, data)
     if states_from_data:
-        return read_graph_and_rows(found.graph.parents, data)
-    return found.graph, read_rows(found.graph, data)
+        return read_graph_and_rows(declared.parents, data)
+    return declared, read_rows(declared, data)
 
 
 def _rows(graph: Graph, rows: Data) -> Rows:

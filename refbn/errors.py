@@ -4,7 +4,8 @@ import difflib
 import math
 import numbers
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 Kind = TypeVar("Kind")
@@ -67,3 +68,14 @@ def require_type(value: object, kind: type[Kind]) -> Kind:
         hint = "; use its .graph" if isinstance(getattr(value, "graph", None), kind) else ""
         raise InputError(f"expected a {kind.__name__}, not a {type(value).__name__}{hint}")
     return value
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Begin any InputError from this block with the place that it is about."""
+    try:
+        yield
+    except InputError as error:
+        if str(place).startswith("line ") and str(error).startswith("line "):
+            raise  # it knows its own line better
+        raise InputError(f"{place}: {error}") from None

@@ -3,36 +3,13 @@
 import graphlib
 import heapq
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
-from refbn.errors import InputError, excerpt, listing, nearest
+from refbn.bayes.names import ByName, distinct_names, state_names
+from refbn.errors import InputError, nearest
 
 MAX_CELLS = 10_000_000  # in all the tables of one network
-MAX_STATES = 10_000  # of one variable
 MAX_PARENTS = 31  # a table has one axis per parent, and much of NumPy stops at 32 axes
-
-Value = TypeVar("Value")
-
-
-class ByName(Mapping[str, Value]):
-    """A read-only mapping from variable names. Unlike a mapping proxy, it can be pickled."""
-
-    def __init__(self, items: Mapping[str, Value]) -> None:
-        self._items = dict(items)
-
-    def __getitem__(self, name: str) -> Value:
-        return self._items[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __repr__(self) -> str:
-        return repr(self._items)
 
 
 class Graph:
@@ -57,16 +34,16 @@ class Graph:
         parents = {} if parents is None else parents
         if not isinstance(states, Mapping) or not isinstance(parents, Mapping):
             raise InputError("states and parents must each map a variable to a list of names")
-        self.names = _distinct_names(list(states), "the variables")
+        self.names = distinct_names(list(states), "the variables")
         if not self.names:
             raise InputError("a graph needs at least one variable")
         self._columns = {name: column for column, name in enumerate(self.names)}
-        self.states = ByName({name: _state_names(name, states[name]) for name in self.names})
+        self.states = ByName({name: state_names(name, states[name]) for name in self.names})
         for name in parents:
             self.column(name)
         self.parents = ByName(
             {
-                name: _distinct_names(parents.get(name, ()), f"the parents of {name!r}")
+                name: distinct_names(parents.get(name, ()), f"the parents of {name!r}")
                 for name in self.names
             }
         )
@@ -132,24 +109,3 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"Graph({self.states!r}, {self.parents!r})"
-
-
-def _state_names(name: str, states: Sequence[str | int]) -> tuple[str, ...]:
-    if isinstance(states, Sized) and not isinstance(states, str) and len(states) > MAX_STATES:
-        raise InputError(f"{name!r} has too many states: the limit is {MAX_STATES:,}")
-    if isinstance(states, list | tuple | range):  # people write the states 0 and 1 without quotes
-        states = [str(state) if type(state) is int else state for state in states]
-    return _distinct_names(states, f"the states of {name!r}")
-
-
-def _distinct_names(names: object, what: str) -> tuple[str, ...]:
-    # A string would be taken letter by letter, and a set has no order to give a table's axes.
-    if not isinstance(names, Iterable) or isinstance(names, str | bytes | set | Mapping):
-        raise InputError(f"{what} must be a list of names, not {excerpt(names)}")
-    items = list(names)
-    for name in items:
-        if not isinstance(name, str) or not name:
-            raise InputError(f"{what} must be non-empty strings, but one is {excerpt(name)}")
-    if repeated := [name for name, times in Counter(items).items() if times > 1]:
-        raise InputError(f"{what} include {listing(repeated)} more than once")
-    return tuple(map(str, items))

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refbn.bayes.network import Table
+from refbn.bayes.graph import Graph
+from refbn.bayes.network import Network
+from refbn.bayes.tables import Table
+from refbn.randomness import Seed, generator
 
 
 @dataclass(frozen=True)
@@ -30,3 +33,10 @@ class Prior:
         margin = self.margin(shape[-1])
         rows = rng.dirichlet(np.full(shape[-1], self.concentration), size=shape[:-1])
         return margin + (1 - 2 * margin) * rows
+
+
+def random_network(graph: Graph, *, rng: Seed = None) -> Network:
+    """A network with tables from the uniform prior."""
+    graph.require_tables_fit()
+    rng = generator(rng)
+    return Network(graph, {name: Prior().draw(graph.shape(name), rng) for name in graph.names})

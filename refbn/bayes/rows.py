@@ -63,23 +63,23 @@ def as_rows(graph: Graph, rows: ArrayLike, what: str = "rows") -> Rows:
 def cell_index(
     graph: Graph, rows: Rows, names: Sequence[str], dtype: DTypeLike = np.int64
 ) -> NDArray[np.int64]:
-    """Where each row falls in a flattened table with these variables as axes.  (N, M) -> (N,)"""
+    """Where each row falls in a flattened table with these variables as axes.  (..., M) -> (...)"""
     if not names:
-        return np.zeros(len(rows), dtype=dtype)
-    index = rows[:, graph.column(names[0])].astype(dtype)
+        return np.zeros(rows.shape[:-1], dtype=dtype)
+    index = rows[..., graph.column(names[0])].astype(dtype)
     for name in names[1:]:
         index *= len(graph.states[name])
-        index += rows[:, graph.column(name)]
+        index += rows[..., graph.column(name)]
     return index
 
 
-def configurations(graph: Graph, names: Sequence[str], start: int = 0, stop: int = -1) -> Rows:
+def configurations(graph: Graph, names: Sequence[str], part: slice = slice(None)) -> Rows:
     """Every combination of these variables' states, in table order, with the rest missing.
 
-    This undoes cell_index. `start` and `stop` take a part of a long list.
+    This undoes cell_index. `part` takes a piece of a long list.
     """
     total = math.prod(len(graph.states[name]) for name in names)
-    index = np.arange(start, total if stop < 0 else min(stop, total))
+    index = np.arange(*part.indices(total))
     rows = blank_rows(graph, len(index))
     for name in reversed(names):
         index, rows[:, graph.column(name)] = np.divmod(index, len(graph.states[name]))

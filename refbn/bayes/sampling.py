@@ -3,10 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from refbn.bayes.graph import Graph
-from refbn.bayes.network import Network, Table
-from refbn.bayes.priors import Prior
+from refbn.bayes.network import Network
 from refbn.bayes.rows import Rows, blank_rows, cell_index
+from refbn.bayes.tables import Table
 from refbn.randomness import Seed, generator
 
 
@@ -14,11 +13,10 @@ def sample(network: Network, n: int, *, rng: Seed = None) -> Rows:
     """n independent rows of state indices, with columns in graph.names order.  -> (n, M)"""
     graph, rng = network.graph, generator(rng)
     rows = blank_rows(graph, n)
-    uniform = np.empty(n)
     for name in graph.order:
         table = network.tables[name].reshape(-1, len(graph.states[name]))
         configuration = cell_index(graph, rows, graph.parents[name])
-        rows[:, graph.column(name)] = draw(table, configuration, rng.random(out=uniform))
+        rows[:, graph.column(name)] = draw(table, configuration, rng.random(n))
     return rows
 
 
@@ -36,10 +34,3 @@ def draw(table: Table, which: NDArray[np.int64], uniform: Table) -> NDArray[np.i
     for threshold in cdf.T[:-1]:
         states += threshold.take(which) <= uniform
     return states
-
-
-def random_network(graph: Graph, *, rng: Seed = None) -> Network:
-    """A network with tables from the uniform prior."""
-    graph.require_tables_fit()
-    rng = generator(rng)
-    return Network(graph, {name: Prior().draw(graph.shape(name), rng) for name in graph.names})

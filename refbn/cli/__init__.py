@@ -1,6 +1,7 @@
 """The command line: the only code that prints or exits. Each command is one file."""
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -8,45 +9,20 @@ import warnings
 from collections.abc import Sequence
 
 import refbn
-from refbn.cli import (
-    check,
-    convert,
-    emulate,
-    evaluate,
-    fit,
-    forecast,
-    generate,
-    order_book,
-    sample,
-    study,
-    train,
-    translate,
-    vectors,
-)
 from refbn.cli.terminal import tell
 from refbn.errors import InputError, InputNotice
 
 COMMANDS = (
-    emulate,
-    sample,
-    fit,
-    generate,
-    convert,
-    train,
-    evaluate,
-    check,
-    vectors,
-    study,
-    forecast,
-    order_book,
-    translate,
+    *("emulate", "sample", "fit", "generate", "convert", "train", "evaluate"),
+    *("check", "vectors", "study", "forecast", "order-book", "translate"),
 )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 success, 1 a check or claim failed, 2 bad input."""
     argv = sys.argv[1:] if argv is None else argv
-    arguments = build_parser().parse_args(argv or ["--help"])
+    wanted = [name for name in COMMANDS if name in argv[:1]]  # so that no other is imported
+    arguments = build_parser(wanted or COMMANDS).parse_args(argv or ["--help"])
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Redirected output is a data file, and must hold any name whatever the locale.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8")
@@ -75,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="refbn",
         description="A transformer that computes the MLE of a Bayesian network from its prompt.",
@@ -84,8 +60,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"refbn {refbn.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in COMMANDS:
-        name, about = module.__name__.rpartition(".")[2].replace("_", "-"), module.__doc__
+    for name in names:
+        module = importlib.import_module(f"refbn.cli.{name.replace('-', '_')}")
+        about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from refbn import api
-from refbn.cli import options
+from refbn.cli import inputs, options, outputs
 from refbn.randomness import generator
 
 
@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    options.check_output(arguments.output, arguments.network, network=True)
-    network = options.load_network(arguments.network, generator(arguments.seed))
+    outputs.check_output(arguments.output, arguments.network, network=True)
+    network = inputs.load_network(arguments.network, generator(arguments.seed))
     api.save_network(network, arguments.output)
     return 0

@@ -3,10 +3,10 @@
 from argparse import ArgumentParser, Namespace
 
 from refbn import api
-from refbn.cli import options
+from refbn.cli import inputs, options, outputs
 from refbn.cli.terminal import print_json, progress_line
 from refbn.emulation.comparison import compare
-from refbn.emulation.construction import KINDS, construct
+from refbn.emulation.construction import construct
 from refbn.randomness import generator
 from refbn.report.emulation import describe, summary
 
@@ -14,8 +14,7 @@ from refbn.report.emulation import describe, summary
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_network(parser, default="asia")
     options.add_prompt(parser, ("-n", "--rows"))
-    about = "whose weights to use (default: general)"
-    parser.add_argument("--construction", choices=KINDS, default="general", help=about)
+    options.add_construction(parser)
     about = "the largest error allowed, in total variation (default: 1e-12)"
     parser.add_argument("--epsilon", metavar="E", type=float, default=1e-12, help=about)
     options.add_prior(parser)
@@ -25,19 +24,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    options.check_output(arguments.output, arguments.network, arguments.data, network=True)
-    prompt = options.load_prompt(arguments, generator(arguments.seed))
-    prompt.graph.require_tables_fit()
+    outputs.check_output(arguments.output, arguments.network, arguments.data, network=True)
+    examples = inputs.load_examples(arguments, generator(arguments.seed))
+    examples.graph.require_tables_fit()
     model = construct(
-        prompt.graph, kind=arguments.construction, epsilon=arguments.epsilon, prior=arguments.prior
+        examples.graph,
+        kind=arguments.construction,
+        epsilon=arguments.epsilon,
+        prior=arguments.prior,
     )
     with progress_line("variable") as progress:
-        result = compare(model, prompt.rows, prompt.truth, progress)
+        result = compare(model, examples.rows, examples.truth, progress)
     if arguments.output is not None:
         api.save_network(result.emulated, arguments.output)
     totals = summary(result)
     if arguments.json:
         print_json(totals)
     else:
-        print(describe(result, prompt.origin), end="")
+        print(describe(result, examples.origin), end="")
     return 0 if totals["within_bound"] else 1

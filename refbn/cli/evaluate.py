@@ -7,7 +7,7 @@ from refbn import api
 from refbn.cli import options
 from refbn.cli.terminal import print_json, progress_line
 from refbn.errors import InputError
-from refbn.formats.source import label
+from refbn.formats.source import short_label
 from refbn.learning.checkpoints import BUILT_IN, load_model
 from refbn.learning.evaluation import EPISODES, ROWS, evaluate
 from refbn.learning.held_out import SPLITS
@@ -51,7 +51,7 @@ def run(arguments: Namespace) -> int:
             scores = api.held_out(
                 model, table, rows=rows, splits=count, seed=seed, progress=progress
             )
-            text = report.describe_held_out(scores, count, os.path.basename(label(table)))
+            text = report.describe_held_out(scores, count, short_label(table))
         else:
             scores = evaluate(
                 model, rows=rows or ROWS, episodes=count, seed=seed, progress=progress

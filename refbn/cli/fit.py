@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from refbn import api
-from refbn.cli import options
+from refbn.cli import inputs, options, outputs
 from refbn.cli.terminal import tell
 from refbn.formats.network_json import format_json
 from refbn.report.tables import describe_rows, describe_tables
@@ -19,14 +19,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    options.check_output(arguments.output, arguments.network, arguments.data, network=True)
-    prompt = options.load_prompt(arguments)
-    network = api.fit(prompt.graph, prompt.rows, prior=arguments.prior)
+    outputs.check_output(arguments.output, arguments.network, arguments.data, network=True)
+    examples = inputs.load_examples(arguments)
+    network = api.fit(examples.graph, examples.rows, prior=arguments.prior)
     if arguments.output is not None:
         api.save_network(network, arguments.output)
     if arguments.json:
         sys.stdout.writelines(format_json(network))
     elif arguments.output is None:
-        sys.stdout.writelines(describe_tables(network, prompt.rows))
-    tell(f"fitted to {describe_rows(prompt.rows)} {prompt.origin}")
+        sys.stdout.writelines(describe_tables(network, examples.rows))
+    tell(f"fitted to {describe_rows(examples.rows)} {examples.origin}")
     return 0

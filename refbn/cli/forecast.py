@@ -1,6 +1,5 @@
 """Predict the next candle of a price series, beside an LSTM and two simple baselines."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
@@ -13,7 +12,7 @@ from refbn.applications.forecast.news import planted_news, read_headlines
 from refbn.cli import options
 from refbn.cli.terminal import print_json, progress_line
 from refbn.errors import InputError
-from refbn.formats.source import label
+from refbn.formats.source import short_label
 from refbn.formats.times import DATE_ORDERS, parse_times, show_time
 from refbn.report import forecast as report
 from refbn.report.plots import require_plottable
@@ -57,10 +56,8 @@ def run(arguments: Namespace) -> int:
             planted_news(PLANTED, rng) if news == "" else (planted_candles(PLANTED, rng), None)
         )
     else:
-        origin, candles = (
-            f"from {os.path.basename(label(table))}",
-            read_candles(table, arguments.dates),
-        )
+        origin = f"from {short_label(table)}"
+        candles = read_candles(table, arguments.dates)
         headlines = read_headlines(news, arguments.dates) if news else None
     row = -1 if arguments.day is None else _row_before(candles, arguments.day, arguments.dates)
     given: dict[str, Any] = {} if arguments.window is None else {"context": WINDOWED_CONTEXT}

@@ -3,9 +3,10 @@
 from argparse import ArgumentParser, Namespace
 
 from refbn import api
-from refbn.cli import options
+from refbn.cli import inputs, options, outputs
 from refbn.cli.terminal import progress_line, tell
 from refbn.emulation.construction import construct
+from refbn.emulation.model import Model
 from refbn.learning.checkpoints import load_model
 from refbn.randomness import generator
 from refbn.report.tables import describe_rows
@@ -16,22 +17,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_prompt(parser, ("--context",))
     options.add_new_rows(parser)
     choice = parser.add_mutually_exclusive_group()
-    about = "use a trained model: chain, tree, general or a checkpoint (default: the construction)"
-    choice.add_argument("--model", metavar="MODEL", help=about)
+    options.add_model(choice)
     options.add_prior(choice)
     options.add_seed(parser)
 
 
 def run(arguments: Namespace) -> int:
-    options.check_output(arguments.output, arguments.network, arguments.data, arguments.model)
+    outputs.check_output(arguments.output, arguments.network, arguments.data, arguments.model)
     rng = generator(arguments.seed)
-    trained = None if arguments.model is None else load_model(arguments.model)
-    prompt = options.load_prompt(arguments, rng, trained.graph if trained else None)
-    graph = prompt.graph
-    model = trained.with_graph(graph) if trained else construct(graph, prior=arguments.prior)
+    model: Model
+    if arguments.model is None:
+        examples = inputs.load_examples(arguments, rng)
+        model = construct(examples.graph, prior=arguments.prior)
+    else:
+        model, examples = inputs.load_examples_for(load_model(arguments.model), arguments, rng)
     with progress_line("variable") as progress:
-        context = prompt.rows[:, [graph.column(name) for name in model.graph.names]]
-        rows = api.generate(model, context, arguments.rows, rng=rng, progress=progress)
-    options.write_rows(model.graph, rows, arguments.output)
-    tell(f"the prompt was {describe_rows(prompt.rows)} {prompt.origin}")
+        rows = api.generate(model, examples.rows, arguments.rows, rng=rng, progress=progress)
+    outputs.write_rows(model.graph, rows, arguments.output)
+    tell(f"the prompt was {describe_rows(examples.rows)} {examples.origin}")
     return 0

@@ -1,6 +1,5 @@
 """Predict the next move of the mid-price from a snapshot of an order book."""
 
-import os
 from argparse import ArgumentParser, Namespace
 
 import numpy as np
@@ -9,7 +8,7 @@ from refbn.applications.order_book.books import planted_books, read_books
 from refbn.applications.order_book.model import STEPS, compare
 from refbn.cli import options
 from refbn.cli.terminal import print_json, progress_line
-from refbn.formats.source import label
+from refbn.formats.source import short_label
 from refbn.report import order_book as report
 
 PLANTED = 20_000
@@ -28,12 +27,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     if (table := arguments.table) is None:
-        origin, books = (
-            "with a planted pattern",
-            planted_books(PLANTED, np.random.default_rng(arguments.seed)),
-        )
+        origin = "with a planted pattern"
+        books = planted_books(PLANTED, np.random.default_rng(arguments.seed))
     else:
-        origin, books = f"from {os.path.basename(label(table))}", read_books(table)
+        origin, books = f"from {short_label(table)}", read_books(table)
     with progress_line("step") as progress:
         found = compare(books, arguments.steps, arguments.seed, progress)
     if arguments.json:

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from refbn import api
-from refbn.cli import options
+from refbn.cli import inputs, options, outputs
 from refbn.randomness import generator
 
 
@@ -14,10 +14,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    options.check_output(arguments.output, arguments.network)
+    outputs.check_output(arguments.output, arguments.network)
     rng = generator(arguments.seed)
-    network = options.load_network(arguments.network, rng)
-    options.write_rows(
+    network = inputs.load_network(arguments.network, rng)
+    outputs.write_rows(
         network.graph, api.sample(network, arguments.rows, rng=rng), arguments.output
     )
     return 0

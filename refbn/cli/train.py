@@ -6,7 +6,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import asdict
 
 from refbn import api
-from refbn.cli import options
+from refbn.cli import options, outputs
 from refbn.cli.terminal import print_json, progress_line
 from refbn.errors import InputError
 from refbn.learning.checkpoints import read_checkpoint
@@ -52,7 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     path, start = arguments.output, time.monotonic()
-    options.check_checkpoint(path)
+    outputs.check_checkpoint(path)
     graph = api.load_graph(arguments.network, data=arguments.data)
     given = {name: value for name in NAMES if (value := getattr(arguments, name)) is not None}
     model = None

@@ -9,7 +9,7 @@ from refbn.applications.translation.bleu import bleu
 from refbn.applications.translation.checkpoints import load_translator, save_translator
 from refbn.applications.translation.corpus import Corpus, planted_corpus, read_corpus, read_lines
 from refbn.applications.translation.translator import Settings, Translator, training
-from refbn.cli import options
+from refbn.cli import options, outputs
 from refbn.cli.terminal import print_json, progress_line, tell
 from refbn.errors import InputError, require_count
 from refbn.report.text import printable
@@ -89,7 +89,7 @@ def _check(arguments: Namespace, given: dict[str, int]) -> None:
     elif arguments.source and not arguments.target:
         raise InputError("training needs two files, SOURCE and TARGET; to translate, give --model")
     if arguments.output is not None:
-        options.check_checkpoint(arguments.output)
+        outputs.check_checkpoint(arguments.output)
     elif arguments.source:
         tell("notice: the model will not be saved; give -o FILE.npz to keep it")
 
@@ -101,11 +101,12 @@ def _hold_out(corpus: Corpus, rng: np.random.Generator) -> tuple[Corpus, Corpus]
     if len(sources) < 10:
         raise InputError(f"{len(sources)} different sentences are too few to hold some out")
     held = {sources[i] for i in rng.permutation(len(sources))[: min(HELD_OUT, len(sources) // 10)]}
-    kept, test = ([pair for pair in pairs if (pair[0] in held) == side] for side in (False, True))
-    return ([a for a, _ in kept], [b for _, b in kept]), (
-        [a for a, _ in test],
-        [b for _, b in test],
-    )
+
+    def part(held_out: bool) -> Corpus:
+        chosen = [pair for pair in pairs if (pair[0] in held) == held_out]
+        return [source for source, _ in chosen], [target for _, target in chosen]
+
+    return part(held_out=False), part(held_out=True)
 
 
 def _train(corpus: Corpus, settings: Settings, output: str | None) -> Translator:

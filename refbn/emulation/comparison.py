@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refbn.bayes.counting import count, fit
-from refbn.bayes.network import Network, total_variation
+from refbn.bayes.counting import fit
+from refbn.bayes.fast_counting import fast_counts
+from refbn.bayes.network import Network
 from refbn.bayes.rows import Rows
+from refbn.bayes.tables import total_variation
 from refbn.emulation.construction import Construction
 from refbn.emulation.generation import emulate
 from refbn.progress import Progress
@@ -40,9 +42,9 @@ def compare(
 ) -> Comparison:
     emulated = emulate(model, rows, progress=progress)
     counted = fit(model.graph, rows, prior=model.prior)
-    variables = []
+    counts, variables = fast_counts(model.graph, rows), []
     for name, table in emulated.tables.items():
-        matches = count(model.graph, rows, name).sum(axis=-1).ravel()
+        matches = counts[name].sum(axis=-1).ravel()
         bound = model.bound(name, len(rows), matches)
         promised = np.isfinite(bound)
         to_mle = total_variation(table, counted.tables[name]).ravel()

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from refbn.bayes.counting import MAX_PRIOR
 from refbn.bayes.graph import Graph
-from refbn.bayes.network import MAX_PRIOR
 from refbn.bayes.rows import MISSING, Rows
 from refbn.emulation.bounds import general_bound, paper_bound
 from refbn.emulation.general import general_slices, general_weights

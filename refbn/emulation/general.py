@@ -27,6 +27,12 @@ def general_slices(graph: Graph, any_graph: bool) -> dict[str, slice]:
     return lay_out(**prompt_widths(graph, parents=any_graph), sink=1, label=k, answer=k)
 
 
+def general_units(graph: Graph) -> dict[str, slice]:
+    """Block 1 has four groups of ReLU units. On inputs of 0 and 1, each unit is a logic gate."""
+    s, m = sum(graph.sizes), len(graph.names)
+    return lay_out(erase=s, own=s, asking=m, lacking=m)
+
+
 def general_weights(graph: Graph, sharpness: float, alpha: Array, any_graph: bool) -> Weights:
     """alpha (M,) is the weight that the query gives itself, for each target.
 
@@ -37,24 +43,29 @@ def general_weights(graph: Graph, sharpness: float, alpha: Array, any_graph: boo
     width, prompt = answer[-1] + 1, np.arange(sink[0])
     read_in = wire(len(prompt), width, (prompt, prompt, 1))
 
-    # Block 1 has four groups of ReLU units. On inputs of 0 and 1, each is a logic gate.
-    s, m, k = len(values), len(target), len(label)
-    erase, own, asking, lacking = indices(lay_out(erase=s, own=s, asking=m, lacking=m))
+    erase, own, asking, lacking = indices(general_units(graph))
     child, entry = parent_pairs(graph, variable)
-    spare = (parents[0][variable], erase, -1) if any_graph else (target[child], erase[entry], -1)
-    bias = np.zeros(2 * s + 2 * m)
-    bias[own] = bias[asking] = -1
+    unless_parent = (target[child], erase[entry], -1)
+    if any_graph:
+        unless_parent = (parents[0][variable], erase, -1)
+    bias = np.zeros(lacking[-1] + 1)
+    bias[own] = bias[asking] = -1  # so these need both of their inputs
     up = wire(
         width,
         len(bias),
         # erase_i = value i, unless it belongs to a parent of the target
-        *[(values, erase, 1), spare],
+        (values, erase, 1),
+        unless_parent,
         # own_i = value i, if it belongs to the target
-        *[(values, own, 1), (target[variable], own, 1)],
+        (values, own, 1),
+        (target[variable], own, 1),
         # asking_m = this is the query, and m is the target
-        *[(flag, asking, 1), (target, asking, 1)],
-        # lacking_m = this is a context row, m is the target, and the row has no value for it
-        *[(target, lacking, 1), (flag, lacking, -1), (values, lacking[variable], -1)],
+        (flag, asking, 1),
+        (target, asking, 1),
+        # lacking_m = m is the target, this is a context row, and it has no value for m
+        (target, lacking, 1),
+        (flag, lacking, -1),
+        (values, lacking[variable], -1),
         bias=bias,
     )
     uniform = 1 / np.array(graph.sizes)[variable]
@@ -63,11 +74,14 @@ def general_weights(graph: Graph, sharpness: float, alpha: Array, any_graph: boo
         width,
         (erase, values, -1),
         (own, label[state], 1),
-        *[(asking[variable], label[state], uniform), (asking, sink, np.log(alpha))],
-        *[(lacking[variable], label[state], uniform), (lacking, sink, -sharpness)],
+        (asking[variable], label[state], uniform),
+        (asking, sink, np.log(alpha)),
+        (lacking[variable], label[state], uniform),
+        (lacking, sink, -sharpness),
     )
 
     # Block 2 is one head: score = sharpness * (values . values) + query's flag * key's sink.
+    s, k = len(values), len(label)
     votes = np.arange(k)
     match = nn.MultiHead(
         query=wire(width, s + 1, (values, values, sharpness), (flag, s, 1)),

@@ -1,13 +1,17 @@
-"""Use a model's predictions: as the tables of a network, or to write new rows."""
+"""Use a model's predictions: as the tables of a network, or to write new rows.
+
+They go through as_distribution, since those of the paper's construction can be slightly negative.
+"""
 
 import math
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refbn.bayes.network import Network, Table
+from refbn.bayes.network import Network
 from refbn.bayes.rows import Rows, blank_rows, configurations
 from refbn.bayes.sampling import draw
+from refbn.bayes.tables import as_distribution
 from refbn.emulation.model import Model
 from refbn.progress import Progress, steps
 from refbn.randomness import Seed, generator
@@ -24,7 +28,7 @@ def emulate(model: Model, rows: ArrayLike, *, progress: Progress | None = None) 
     for name in steps(graph.names, progress):
         answers = []
         for start in range(0, math.prod(graph.shape(name)[:-1]), batch):
-            queries = configurations(graph, graph.parents[name], start, start + batch)
+            queries = configurations(graph, graph.parents[name], slice(start, start + batch))
             answers.append(model.predict(rows, queries, name))
         tables[name] = as_distribution(np.concatenate(answers)).reshape(graph.shape(name))
     return Network(graph, tables)
@@ -41,13 +45,3 @@ def generate(
         probabilities = as_distribution(model.predict(rows, queries, name))
         queries[:, graph.column(name)] = draw(probabilities, np.arange(n), rng.random(n))
     return queries
-
-
-def as_distribution(answers: Table) -> Table:
-    """Clip at zero and normalise; uniform if nothing is left.  (Q, K) -> same
-
-    The paper's construction needs this, since its entries can be negative. Its bound still holds.
-    """
-    weights = np.maximum(answers, 0)
-    weights[weights.sum(axis=-1) == 0] = 1
-    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))

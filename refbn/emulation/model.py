@@ -24,18 +24,19 @@ class Model:
         A query must give the target's parents. What it says about the target, and about the
         variables after it in graph.order, is ignored.
         """
-        rows, queries = self._prompt(rows, queries, target)
-        return self.read(fast_forward(self.weights, self.graph, rows, queries, target), target)
+        rows, queries = self._checked(rows, queries, target)
+        answers = fast_forward(self.weights, self.graph, rows, queries, target)
+        return self._probabilities(answers, target)
 
     def predict_plain(self, rows: ArrayLike, queries: ArrayLike, target: str) -> Array:
         """predict by the definition: one whole prompt per query, in time and memory N^2."""
-        rows, queries = self._prompt(rows, queries, target)
+        rows, queries = self._checked(rows, queries, target)
         answers = np.empty((len(queries), self.weights.read_out.weight.shape[1]))
         for answer, query in zip(answers, queries, strict=True):
             answer[:] = forward(self.weights, self.graph, rows, query, target)
-        return self.read(answers, target)
+        return self._probabilities(answers, target)
 
-    def read(self, answers: Array, target: str) -> Array:
+    def _probabilities(self, answers: Array, target: str) -> Array:
         """The read-out as probabilities.  (..., K) -> (..., states)"""
         return answers[..., : len(self.graph.states[target])]
 
@@ -43,7 +44,8 @@ class Model:
         """What a kind of model does about prompts that it was not made for."""
         return rows, queries
 
-    def _prompt(self, rows: ArrayLike, queries: ArrayLike, target: str) -> tuple[Rows, Rows]:
+    def _checked(self, rows: ArrayLike, queries: ArrayLike, target: str) -> tuple[Rows, Rows]:
+        """The rows and the queries as the weights will read them."""
         self.graph.column(target)
         rows, queries = as_rows(self.graph, rows), as_rows(self.graph, queries, "queries")
         for parent in self.graph.parents[target]:

@@ -55,7 +55,7 @@ def encode(graph: Graph, rows: Rows, target: str, *, query: bool, parents: bool 
     slices = lay_out(**widths)
     variable, state = value_meanings(graph)
     if query:
-        rows = hide(graph, rows, graph.order[graph.order.index(target) :])
+        rows = show_only(graph, rows, earlier(graph, target))
     # Stored by column, which is how a product with a sparse weight reads its input.
     tokens = np.zeros((len(rows), sum(widths.values())), order="F")
     tokens[:, slices["values"]] = rows[:, variable] == state
@@ -66,11 +66,17 @@ def encode(graph: Graph, rows: Rows, target: str, *, query: bool, parents: bool 
     return tokens
 
 
-def hide(graph: Graph, rows: Rows, names: Sequence[str]) -> Rows:
-    """A copy in which these variables are missing."""
-    rows = rows.copy()
-    rows[:, [graph.column(name) for name in names]] = MISSING
-    return rows
+def earlier(graph: Graph, target: str) -> tuple[str, ...]:
+    """The variables that are generated before the target. Its parents are among them."""
+    return graph.order[: graph.order.index(target)]
+
+
+def show_only(graph: Graph, rows: Rows, names: Sequence[str]) -> Rows:
+    """A copy in which every other variable is missing."""
+    columns = [graph.column(name) for name in names]
+    shown = np.full_like(rows, MISSING)
+    shown[:, columns] = rows[:, columns]
+    return shown
 
 
 def prompt_mask(n_context: int, n_queries: int, *, queries_only: bool = False) -> Mask:

@@ -9,6 +9,7 @@ from refbn import nn
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import Rows
 from refbn.emulation.prompt import encode, prompt_mask
+from refbn.nn.attention import Attend
 from refbn.nn.layer import Array
 
 
@@ -26,11 +27,24 @@ def forward(weights: Weights, graph: Graph, rows: Rows, query: Rows, target: str
 
     There are no positions, so the order of the rows cannot matter.
     """
-    tokens = partial(encode, graph, target=target, parents=weights.reads_parents)
-    prompt = np.concatenate([tokens(rows, query=False), tokens(query[None], query=True)])
+    prompt = prompt_for(weights, graph, rows, query[None], target)
     attend = partial(nn.attention, mask=prompt_mask(len(rows), 1), scale=weights.scale)
-    x, _ = nn.linear(weights.read_in, prompt)  # (N + 1, D)
-    for block in weights.blocks:
-        x, _ = nn.block(block, x, attend=attend)
+    x = streams(weights, prompt, attend)[-1]
     answer, _ = nn.linear(weights.read_out, x[-1])
     return answer
+
+
+def prompt_for(weights: Weights, graph: Graph, rows: Rows, queries: Rows, target: str) -> Array:
+    """The rows and then the queries, as tokens.  (N, M), (Q, M) -> (N + Q, S + M + 1)"""
+    tokens = partial(encode, graph, target=target, parents=weights.reads_parents)
+    return np.concatenate([tokens(rows, query=False), tokens(queries, query=True)])
+
+
+def streams(weights: Weights, prompt: Array, attend: Attend) -> list[Array]:
+    """The residual stream after the read-in, and after each block.  Each is (tokens, D)."""
+    x, _ = nn.linear(weights.read_in, prompt)
+    found = [x]
+    for block in weights.blocks:
+        x, _ = nn.block(block, x, attend=attend)
+        found.append(x)
+    return found

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from refbn.errors import InputError, excerpt, listing
-from refbn.formats.network_json import load_document
+from refbn.errors import InputError, excerpt, listing, located
+from refbn.formats.documents import load_document
 from refbn.formats.output import atomic_file
-from refbn.formats.source import MEGABYTE, Path, label, located, read_bytes
+from refbn.formats.source import MEGABYTE, Path, label, read_bytes
 from refbn.nn.layer import Array
 from refbn.nn.tree import Tree, named_arrays, with_arrays
 

@@ -9,10 +9,11 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refbn.bayes.graph import MAX_STATES, Graph
-from refbn.bayes.network import Network, Table, as_table, row_name
-from refbn.errors import InputError, excerpt, listing, nearest, notify
-from refbn.formats.source import located
+from refbn.bayes.graph import Graph
+from refbn.bayes.names import MAX_STATES
+from refbn.bayes.network import Network
+from refbn.bayes.tables import Table, as_table, row_name
+from refbn.errors import InputError, excerpt, listing, located, nearest, notify
 
 QUIET = 0.0011  # 0.333 three times is rounding
 TOLERATED = 0.0101  # 0.33 three times is worth a notice; further off, the file is wrong

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from refbn.bayes.graph import Graph
@@ -10,7 +11,7 @@ from refbn.formats.delimited import read_cells, records, top_records
 from refbn.formats.source import Source
 from refbn.formats.spelling import tidy
 
-Parents: TypeAlias = dict[str, list[str]]
+Parents: TypeAlias = Mapping[str, Sequence[str]]
 
 BINARY = ("0", "1")
 _USE_DATA = "a table of observations goes after --data"
@@ -32,7 +33,7 @@ def parse_model_string(text: str) -> Parents:
     >>> parse_model_string("[A][B|A][C|A:B]")
     {'A': [], 'B': ['A'], 'C': ['A', 'B']}
     """
-    parents: Parents = {}
+    parents: dict[str, list[str]] = {}
     for node in re.finditer(r"\[([^\[\]|]*+)(?:\|([^\[\]|]*+))?\]|\S.*", text):
         if node[1] is None or node[1].startswith(("('", '("')):  # or a Python list of pairs
             raise InputError(f"a model string looks like [A][B|A][C|A:B], not {excerpt(node[0])}")
@@ -59,7 +60,7 @@ def parse_edge_list(source: Source) -> Parents:
                 f"the first line is read as the edge {' -> '.join(edges[0])}; "
                 f"if it is a header, change it to from,to; {_USE_DATA}"
             )
-    parents: Parents = {name: [] for edge in edges for name in edge if name}
+    parents: dict[str, list[str]] = {name: [] for edge in edges for name in edge if name}
     spellings: dict[str, str] = {}
     for name in parents:
         if (other := spellings.setdefault(name.casefold(), name)) != name:

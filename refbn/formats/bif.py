@@ -4,8 +4,10 @@ import itertools
 import re
 from functools import partial
 
-from refbn.bayes.graph import MAX_STATES, Graph
-from refbn.bayes.network import Network, Table
+from refbn.bayes.graph import Graph
+from refbn.bayes.names import MAX_STATES
+from refbn.bayes.network import Network
+from refbn.bayes.tables import Table
 from refbn.errors import InputError, excerpt, notify
 from refbn.formats.assembly import LabelledTable, Pieces, refuse_node, words
 from refbn.formats.braces import Block, Masked, blocks

@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 
 from refbn.bayes.graph import Graph
-from refbn.bayes.network import Network, Table, row_name
+from refbn.bayes.network import Network
+from refbn.bayes.tables import Table, row_name
 from refbn.errors import InputError, excerpt, listing, notify
 from refbn.formats.assembly import Pieces, intervals, labels_or, numbers, refuse_node, words
 from refbn.formats.braces import MAX_DEPTH, Block, Masked, blocks

@@ -42,9 +42,8 @@ def atomic_folder(path: Path) -> Iterator[pathlib.Path]:
         draft.mkdir()
         try:
             yield draft
-            if (
-                final.exists()
-            ):  # it may be someone's working directory, so it is filled, not swapped
+            if final.exists():
+                # It may be someone's working directory, so it is filled, not swapped.
                 for entry in sorted(draft.iterdir(), key=pathlib.Path.is_file):
                     entry.rename(final / entry.name)
             else:

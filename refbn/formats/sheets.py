@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from refbn.errors import InputError, excerpt
+from refbn.errors import InputError, excerpt, located
 from refbn.formats.delimited import records, top_records
-from refbn.formats.source import MEGABYTE, Path, label, located, read_source
+from refbn.formats.source import MEGABYTE, Path, label, read_source
 from refbn.formats.spelling import MISSING_MARKS
 
 MAX_SHEET_BYTES = 256 * MEGABYTE

@@ -6,8 +6,7 @@ import io
 import os
 import sys
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, TypeAlias, cast
 
@@ -46,19 +45,12 @@ def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-@contextmanager
-def located(place: object) -> Iterator[None]:
-    """Begin any InputError from this block with the place that it is about."""
-    try:
-        yield
-    except InputError as error:
-        if str(place).startswith("line ") and str(error).startswith("line "):
-            raise  # it knows its own line better
-        raise InputError(f"{place}: {error}") from None
-
-
 def label(path: Path) -> str:
     return "standard input" if path == "-" else os.fspath(path)
+
+
+def short_label(path: Path) -> str:
+    return os.path.basename(label(path))
 
 
 def read_source(path: Path, limit: int) -> Source:

@@ -39,8 +39,8 @@ def to_rows(cells: Cells, graph: Graph) -> Rows:
             raise InputError(
                 f"{cells.place(row)}: {excerpt(cells.texts[codes[row]])} is not a state of "
                 f"{name!r}, which has {listing(graph.states[name])}. A table holds names, not "
-                "indices. To use the table's own values, give emulate, fit or generate "
-                "--states-from-data, or train --data (in Python, load_graph's states_from_data)"
+                "indices. To use the table's own values, give --states-from-data, or "
+                "train with --data (in Python, load_graph's states_from_data)"
             )
         rows[:, column] = state[codes]
     return rows

@@ -10,12 +10,12 @@ import numpy as np
 
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import Rows
-from refbn.errors import InputError, notify
+from refbn.errors import InputError, located, notify
 from refbn.formats.cells import Cells
 from refbn.formats.columns import column_cells, has_columns
 from refbn.formats.delimited import read_cells
 from refbn.formats.output import extension
-from refbn.formats.source import MEGABYTE, Path, label, located, read_source
+from refbn.formats.source import MEGABYTE, Path, label, read_source
 from refbn.formats.spelling import MISSING_MARKS, guard, tidy
 from refbn.formats.states import states_in, to_rows
 

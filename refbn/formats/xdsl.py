@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from refbn.bayes.graph import Graph
-from refbn.bayes.network import Network, Table
+from refbn.bayes.network import Network
+from refbn.bayes.tables import Table
 from refbn.errors import InputError, excerpt, notify
 from refbn.formats.assembly import Pieces, flat_table, intervals, labels_or, refuse_node, words
 from refbn.formats.xml_tree import Element

@@ -3,7 +3,8 @@
 from functools import partial
 
 from refbn.bayes.graph import Graph
-from refbn.bayes.network import Network, Table
+from refbn.bayes.network import Network
+from refbn.bayes.tables import Table
 from refbn.errors import InputError, excerpt
 from refbn.formats.assembly import LabelledTable, Pieces, refuse_node
 from refbn.formats.xml_tree import Element

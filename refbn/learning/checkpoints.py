@@ -10,10 +10,11 @@ import numpy as np
 from refbn import nn
 from refbn.bayes.graph import Graph
 from refbn.emulation.transformer import Weights
-from refbn.errors import InputError, listing, notify
+from refbn.errors import InputError, listing, located, notify
 from refbn.formats.arrays import read_archive, require_all_taken, take_like, write_archive
-from refbn.formats.network_json import graph_from_json, graph_to_json, require_version
-from refbn.formats.source import Path, label, located
+from refbn.formats.documents import require_version
+from refbn.formats.network_json import graph_from_json, graph_to_json
+from refbn.formats.source import Path, label
 from refbn.learning.loop import State
 from refbn.learning.model import TrainedModel, initial_weights
 from refbn.learning.settings import NAMES, Settings, require_trainable

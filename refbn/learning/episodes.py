@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from refbn.bayes.graph import Graph
-from refbn.bayes.network import Table
 from refbn.bayes.rows import Rows, blank_rows, cell_index, configurations
 from refbn.bayes.sampling import draw
+from refbn.bayes.tables import Table
+from refbn.emulation.prompt import earlier
 from refbn.learning.settings import Settings
 from refbn.nn.layer import Array, Mask
 
@@ -29,7 +30,7 @@ class Episodes:
 
 
 def shown(graph: Graph, target: str) -> tuple[str, ...]:
-    return graph.order[: graph.order.index(target) + 1]
+    return (*earlier(graph, target), target)
 
 
 def most_tokens(graph: Graph, target: str, n_rows: int) -> int:
@@ -54,13 +55,9 @@ def draw_episodes(
     else:
         rows, copies = _sample_rows(graph, tables, n_rows, rng), np.ones((batch, n_rows))
     queries = _sample_rows(graph, tables, n_queries, rng)
-    truth = tables[target][np.arange(batch)[:, None], cells(graph, queries, graph.parents[target])]
+    configuration = cell_index(graph, queries, graph.parents[target])
+    truth = tables[target][np.arange(batch)[:, None], configuration]
     return Episodes(target, rows, copies, queries, truth, edges)
-
-
-def cells(graph: Graph, rows: Rows, names: tuple[str, ...]) -> Rows:
-    """cell_index, with any leading axes.  (..., M) -> (...)"""
-    return cell_index(graph, rows.reshape(-1, rows.shape[-1]), names).reshape(rows.shape[:-1])
 
 
 def _draw_table(
@@ -98,7 +95,6 @@ def _count_rows(
     ]
     joint = np.prod(factors, axis=0)  # (B, J)
     counts = rng.multinomial(n, joint / joint.sum(axis=1, keepdims=True))
-    used = np.argsort(counts == 0, axis=1, kind="stable")[
-        :, : np.count_nonzero(counts, axis=1).max()
-    ]
+    seen_first = np.argsort(counts == 0, axis=1, kind="stable")
+    used = seen_first[:, : np.count_nonzero(counts, axis=1).max()]
     return every[used], np.take_along_axis(counts, used, axis=1).astype(np.float64)

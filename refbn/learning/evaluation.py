@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refbn.bayes.network import total_variation
-from refbn.emulation.generation import as_distribution
+from refbn.bayes.tables import as_distribution, total_variation
 from refbn.emulation.model import Model
+from refbn.emulation.prompt import earlier
 from refbn.errors import InputError, require_count, require_type
-from refbn.learning.episodes import Episodes, draw_episodes, most_tokens, shown
-from refbn.learning.model import MAX_TOKENS, TrainedModel, episode_forward
-from refbn.learning.posterior import matches, matching_counts, posterior, tally
+from refbn.learning.episodes import Episodes, draw_episodes, most_tokens
+from refbn.learning.model import MAX_TOKENS, TrainedModel
+from refbn.learning.objective import episode_forward
+from refbn.learning.posterior import matching_counts, posterior, same_real_parents, tally
 from refbn.learning.settings import Settings, require_trainable
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps
@@ -91,7 +92,8 @@ def unseen(model: Model, n_rows: int, episodes: int, seed: int) -> Iterator[Epis
 
 def predictions(model: Model, episodes: Episodes) -> Array:
     """-> (B, Q, K)"""
-    return model.read(episode_forward(model.weights, model.graph, episodes)[0], episodes.target)
+    answers, _ = episode_forward(model.weights, model.graph, episodes)
+    return model._probabilities(answers, episodes.target)
 
 
 def summarise(n_rows: int, values: dict[str, Array]) -> Score:
@@ -105,20 +107,17 @@ def _standard_error(values: Array) -> float:
 
 def _distances(model: Model, episodes: Episodes) -> dict[str, Array]:
     graph, settings = model.graph, task_of(model)
-    earlier = shown(graph, episodes.target)[:-1]
-    agreeing = matches(graph, episodes, graph.parents[episodes.target])
-    on_parents = tally(graph, episodes, (agreeing | ~episodes.edges[:, None, None]).all(axis=-1))
-    on_earlier, belief = (
-        matching_counts(graph, episodes, earlier),
-        posterior(graph, settings, episodes),
-    )
+    before = earlier(graph, episodes.target)
+    on_parents = tally(graph, episodes, same_real_parents(graph, episodes))
+    on_earlier = matching_counts(graph, episodes, before)
+    belief = posterior(graph, settings, episodes)
     answers = {
         "model": predictions(model, episodes),
         "limit": belief.median(),
         "mle": as_distribution(on_parents),
         "naive": as_distribution(on_earlier),
         "posterior_mean": belief.mean(),
-        "naive_posterior_mean": posterior(graph, settings, episodes, given=earlier).mean(),
+        "naive_posterior_mean": posterior(graph, settings, episodes, given=before).mean(),
     }
     found = {name: total_variation(p, episodes.truth)[:, 0] for name, p in answers.items()}
     # The paper's two baselines are the same counts, scored 1 where no row matches.

@@ -18,6 +18,7 @@ from refbn.progress import Progress, steps
 # (parameters, random numbers for this step) -> (the loss on a batch, its gradient)
 Objective: TypeAlias = Callable[[Tree, np.random.Generator], tuple[Any, Tree]]
 
+BETAS = (0.9, 0.99)  # Adam's
 EXPLODED = 1e6  # a loss this many times the first is not coming back
 MAX_WEIGHT = 1e3  # norms and bounded losses stay finite however far the weights have run away
 
@@ -31,7 +32,6 @@ class Recipe:
     warmup: int = 0
     decay: bool = True  # along a cosine, to zero
     clip: float | None = 1.0  # on the gradient's norm
-    betas: tuple[float, float] = (0.9, 0.99)
     weight_decay: float = 0.0
 
     def rng_at(self, step: int) -> np.random.Generator:
@@ -115,8 +115,8 @@ def _update(
     """
     if recipe.optimiser == "sgd":
         return nn.sgd(vector, gradient, rate=rate), None
-    b1, decay = recipe.betas[0], recipe.weight_decay
-    new, adam = nn.adamw(vector, gradient, adam, rate=rate, betas=recipe.betas, weight_decay=decay)
+    b1, decay = BETAS[0], recipe.weight_decay
+    new, adam = nn.adamw(vector, gradient, adam, rate=rate, betas=BETAS, weight_decay=decay)
     for index in matrices:
         direction = nn.orthogonalise(b1 * adam.mean[index] + (1 - b1) * gradient[index])
         stride = rate * 0.2 * math.sqrt(max(index.shape[1:]))

@@ -6,10 +6,7 @@ Attention averages, so what it finds is linear in the frequencies. So is this, f
 plain softmax the model would also have to learn a logarithm to three digits.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -17,13 +14,12 @@ from refbn import nn
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import MISSING, Rows
 from refbn.emulation.model import Model
-from refbn.emulation.prompt import encode, hide, prompt_widths
-from refbn.emulation.shortcuts import merged_blocks
+from refbn.emulation.prompt import prompt_widths, show_only
 from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, listing, notify, require_type
-from refbn.learning.episodes import Episodes, most_tokens, shown
+from refbn.learning.episodes import most_tokens, shown
 from refbn.learning.settings import Settings
-from refbn.nn.layer import Array, Output
+from refbn.nn.layer import Array
 
 MAX_TOKENS = 4096  # distinct rows in a prompt; attention among them costs the square
 
@@ -33,8 +29,8 @@ class TrainedModel(Model):
     settings: Settings
     losses: Array  # on the batch of each step so far
 
-    def read(self, answers: Array, target: str) -> Array:
-        return nn.softmax(nn.log_softplus(super().read(answers, target))[0])[0]
+    def _probabilities(self, answers: Array, target: str) -> Array:
+        return nn.softmax(nn.log_softplus(super()._probabilities(answers, target))[0])[0]
 
     def with_graph(self, graph: Graph) -> "TrainedModel":
         """The same model, under the state names of another declaration of its graph.
@@ -66,12 +62,12 @@ class TrainedModel(Model):
         As in counting, a row that lacks the target or a parent is left out. Any other missing cell
         cannot matter to the right answer, and gets its column's most common state.
         """
-        graph, names = self.graph, shown(self.graph, target)
+        graph = self.graph
         family = [graph.column(name) for name in (*graph.parents[target], target)]
         rows = rows[(rows[:, family] != MISSING).all(axis=1)]
         common = [np.bincount(column[column != MISSING], minlength=1).argmax() for column in rows.T]
         rows, queries = (np.where(each == MISSING, common, each) for each in (rows, queries))
-        rows = hide(graph, rows, graph.order[len(names) :])
+        rows = show_only(graph, rows, shown(graph, target))
         crowded = most_tokens(graph, target, len(rows)) > MAX_TOKENS
         if crowded and len(np.unique(rows, axis=0)) > MAX_TOKENS:
             raise InputError(f"a trained model takes at most {MAX_TOKENS:,} distinct rows")
@@ -92,46 +88,3 @@ def initial_weights(graph: Graph, settings: Settings) -> Weights:
     # It starts by answering with the uniform distribution, from the straight part of softplus.
     read_out = nn.Linear(np.zeros((width, max(graph.sizes))), np.full(max(graph.sizes), 4.0))
     return nn.as_dtype(Weights(read_in, stack.blocks, read_out, scale=None), np.float32)
-
-
-def episode_forward(
-    weights: Weights, graph: Graph, episodes: Episodes, attend: Callable[..., Any] = nn.attention
-) -> Output[Weights]:
-    """What transformer.forward gives, for each query of each episode.  -> (B, Q, K)"""
-
-    def tokens(rows: Rows, query: bool) -> Array:
-        flat = rows.reshape(-1, rows.shape[-1])
-        coded = encode(graph, flat, episodes.target, query=query, parents=weights.reads_parents)
-        return coded.reshape(*rows.shape[:2], coded.shape[1])
-
-    parts = tokens(episodes.rows, query=False), tokens(episodes.queries, query=True)
-    prompt = np.concatenate(parts, axis=1, dtype=weights.read_in.weight.dtype)
-    x, back_in = nn.linear(weights.read_in, prompt)
-    attend = partial(attend, scale=weights.scale)
-    x, back_blocks = merged_blocks(weights.blocks, x, episodes.copies, attend)
-    answers, back_out = nn.linear(weights.read_out, x)
-
-    def backward(d_answers: Array) -> Weights:
-        d_out, dx = back_out(d_answers)
-        d_blocks, dx = back_blocks(dx)
-        return replace(weights, read_in=back_in(dx)[0], blocks=d_blocks, read_out=d_out)
-
-    return answers, backward
-
-
-def episode_loss(
-    weights: Weights, graph: Graph, episodes: Episodes, loss: str
-) -> tuple[float, Weights]:
-    """(the mean loss against the true conditionals, its gradient)"""
-    answers, backward = episode_forward(weights, graph, episodes)
-    n_states, d_answers = episodes.truth.shape[-1], np.zeros_like(answers)
-    logits, back_logits = nn.log_softplus(answers[..., :n_states])
-    if loss == "tv":
-        probabilities, back_softmax = nn.softmax(logits)
-        value, back_loss = nn.tv_loss(probabilities, episodes.truth)
-        d_logits = back_softmax(back_loss(1.0))
-    else:
-        value, back_loss = nn.soft_cross_entropy(logits, episodes.truth)
-        d_logits = back_loss(1.0)
-    d_answers[..., :n_states] = back_logits(d_logits)
-    return float(value), backward(d_answers)

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 from scipy.special import betainc, betaincinv, gammaln, softmax, xlogy
 
 from refbn.bayes.graph import Graph
-from refbn.learning.episodes import Episodes, cells
+from refbn.bayes.rows import cell_index
+from refbn.learning.episodes import Episodes
 from refbn.learning.settings import Settings
 from refbn.nn.layer import Array
 
@@ -82,6 +83,12 @@ def matches(graph: Graph, episodes: Episodes, names: Sequence[str]) -> Array:
     return np.asarray(episodes.queries[:, :, None, columns] == episodes.rows[:, None, :, columns])
 
 
+def same_real_parents(graph: Graph, episodes: Episodes) -> Array:
+    """Whether a row agrees with a query on every parent that its episode kept.  -> (B, Q, U)"""
+    agreeing = matches(graph, episodes, graph.parents[episodes.target])
+    return np.asarray((agreeing | ~episodes.edges[:, None, None]).all(axis=-1))
+
+
 def matching_counts(graph: Graph, episodes: Episodes, names: Sequence[str]) -> Array:
     """The target's states among the rows that agree with each query on these.  -> (B, Q, K)"""
     return tally(graph, episodes, matches(graph, episodes, names).all(axis=-1))
@@ -100,7 +107,7 @@ def _log_evidence(
     """ln P(the target's column | the other columns), if these are its parents.  -> (B,)"""
     family, batch = (*parents, episodes.target), len(episodes.rows)
     size, states = math.prod(len(graph.states[name]) for name in family), episodes.truth.shape[-1]
-    index = np.arange(batch)[:, None] * size + cells(graph, episodes.rows, family)
+    index = np.arange(batch)[:, None] * size + cell_index(graph, episodes.rows, family)
     counts = np.bincount(index.ravel(), episodes.copies.ravel(), batch * size)
     start, margin = np.full(states, settings.prior.concentration), settings.prior.margin(states)
 

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from refbn import nn
-from refbn.bayes.network import total_variation
+from refbn.bayes.tables import total_variation
 from refbn.emulation.model import Model
+from refbn.emulation.prompt import earlier
 from refbn.errors import InputError
-from refbn.learning.episodes import Episodes, shown
+from refbn.learning.episodes import Episodes
 from refbn.learning.evaluation import Score, predictions, summarise, task_of, unseen
-from refbn.learning.model import episode_forward
-from refbn.learning.posterior import matches
+from refbn.learning.objective import episode_forward
+from refbn.learning.posterior import same_real_parents
 from refbn.nn.layer import Array, Output
 
 
@@ -46,8 +47,7 @@ def _attention(model: Model, episodes: Episodes) -> Iterator[tuple[str, Array]]:
         return nn.attention(q, k, v, **options)
 
     episode_forward(model.weights, graph, episodes, watched)
-    agreeing = matches(graph, episodes, graph.parents[episodes.target])[:, 0]
-    matching = (agreeing | ~episodes.edges[:, None]).all(axis=-1)  # (B, U)
+    matching = same_real_parents(graph, episodes)[:, 0]  # (B, U)
     # With no parent or no matching row, there is nothing to choose.
     telling = episodes.edges.any(axis=1) & (matching * episodes.copies).any(axis=1)
 
@@ -66,14 +66,12 @@ def _changes(model: Model, episodes: Episodes) -> Iterator[tuple[str, Array]]:
     """How far the answer moves when one variable of the query takes its next state."""
     graph, before = model.graph, predictions(model, episodes)
     edges = dict(zip(graph.parents[episodes.target], episodes.edges.T, strict=True))
-    for name in shown(graph, episodes.target)[:-1]:
+    for name in earlier(graph, episodes.target):
         queries, column = episodes.queries.copy(), graph.column(name)
         queries[..., column] = (queries[..., column] + 1) % graph.sizes[column]
         after = predictions(model, replace(episodes, queries=queries))
-        moved, real = (
-            total_variation(before, after)[:, 0],
-            edges.get(name, np.zeros(len(after), bool)),
-        )
+        moved = total_variation(before, after)[:, 0]
+        real = edges.get(name, np.zeros(len(after), bool))
         yield "change of a parent", moved[real]
         yield "change of a non-parent", moved[~real]
 

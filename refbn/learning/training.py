@@ -17,7 +17,8 @@ from refbn.formats.source import Path
 from refbn.learning.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
 from refbn.learning.episodes import draw_episodes, most_tokens
 from refbn.learning.loop import Recipe, State, descend
-from refbn.learning.model import TrainedModel, episode_loss, initial_weights
+from refbn.learning.model import TrainedModel, initial_weights
+from refbn.learning.objective import episode_loss
 from refbn.learning.settings import NAMES, Settings, choose_settings
 from refbn.progress import Progress
 

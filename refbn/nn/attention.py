@@ -10,13 +10,7 @@ from typing import TypeAlias, Unpack
 import numpy as np
 
 from refbn.errors import InputError, require_number
-from refbn.nn.layer import (
-    Array,
-    Elementwise,
-    Output,
-    identity,
-    layer,
-)
+from refbn.nn.layer import Array, Elementwise, Output, identity, layer
 from refbn.nn.masks import Restrictions, restrict
 from refbn.nn.softmax import softmax
 

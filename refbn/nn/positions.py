@@ -56,11 +56,8 @@ def rotary(
 def rotate(x: Array, cos: Array | float, sin: Array | float, interleaved: bool) -> Array:
     """Each pair (a, b) of the last axis becomes (a cos - b sin, a sin + b cos)."""
     half = x.shape[-1] // 2
-    a, b = (
-        (np.s_[..., 0::2], np.s_[..., 1::2])
-        if interleaved
-        else (np.s_[..., :half], np.s_[..., half:])
-    )
+    a = np.s_[..., 0::2] if interleaved else np.s_[..., :half]
+    b = np.s_[..., 1::2] if interleaved else np.s_[..., half:]
     turned = np.empty(x.shape, np.result_type(x, cos))
     turned[a], turned[b] = x[a] * cos - x[b] * sin, x[a] * sin + x[b] * cos
     return turned

@@ -1,28 +1,24 @@
 """The mechanism behind every check: deal cases, judge them, then shrink and explain a failure."""
 
-import itertools
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias, TypedDict
 
-import numpy as np
-
 from refbn.errors import InputError, nearest, require_count
 from refbn.oracle.adapters import Adapter, detect, prepared
-from refbn.oracle.choices import Picker, deal, replay, shrink
-from refbn.oracle.diagnosis import describe, diagnose
-from refbn.oracle.judging import Subject, Verdict, bound_share, judge
-from refbn.oracle.kind import Case, Expected, Kind
+from refbn.oracle.choices import Picker, deal, replay
+from refbn.oracle.diagnosis import diagnose
+from refbn.oracle.display import describe
+from refbn.oracle.investigation import Build, investigate, varies
+from refbn.oracle.judging import Subject, Verdict, judge
+from refbn.oracle.kind import Case, Kind
 from refbn.oracle.loading import replay_code
 from refbn.oracle.outcome import CheckFailed, Report, Tally
 from refbn.progress import Progress, steps
 from refbn.randomness import generator
 
-Build: TypeAlias = Callable[[Picker], Case | None]
 Dealt: TypeAlias = Iterator[tuple[Picker, Case]]
 
-PATIENCE = 20  # seconds for each step of explaining; reached only by code that compiles per shape
 FOR_JAX: "Run" = {"cases": 120, "cases_per_shape": 10}  # it takes seconds to compile for a shape
 
 
@@ -68,13 +64,13 @@ def run_check(kind: Kind, function: Any, run: Run, **settings: Any) -> Report:
     for _, (picker, case) in zip(counter, dealt(per_shape), strict=False):
         verdict = judge(kind, subject, case)
         if verdict.failed:
-            picker, verdict, others = _investigate(kind, subject, build, picker, verdict, seed)
+            picker, verdict, others = investigate(kind, subject, build, picker, verdict, seed)
             settings |= {
                 key: value for key, value in run.items() if key in ("backward", "gradients")
             }
             code = replay_code(kind.name, function, {**settings, "replay": picker.recipe()})
             found = failure(kind, verdict, others, code)
-            if found.mistake is None and _varies(kind, subject, verdict):
+            if found.mistake is None and varies(kind, subject, verdict):
                 found.mistake = "it answers the same call differently each time, as dropout would"
                 found.advice = f"Likely mistake: {found.mistake}."
             raise found
@@ -88,18 +84,6 @@ def failure(kind: Kind, verdict: Verdict, others: list[Verdict], code: str) -> C
     return CheckFailed(
         kind.name, kind.precision.name, fault, call, mistake, advice, code, verdict.case
     )
-
-
-def _varies(kind: Kind, subject: Subject, verdict: Verdict) -> bool:
-    """Whether repeating the call moves a wrong result by more than rounding can."""
-    if (name := verdict.wrong) is None or verdict.results[name].shape != verdict.expected[name][
-        0
-    ].shape:
-        return False
-    first = Expected(np.nan_to_num(verdict.results[name]), verdict.expected[name].bound)
-    repeats = (judge(kind, subject, verdict.case).results.get(name) for _ in range(30))
-    alike = (each for each in repeats if each is not None and each.shape == first.value.shape)
-    return any((bound_share(np.nan_to_num(each), first) > 2).any() for each in alike)
 
 
 def cases(build: Build, seed: int, per_shape: int = 1) -> Dealt:
@@ -128,48 +112,3 @@ def _subject(kind: Kind, function: Any, run: Run, case: Case) -> Subject:
         if backward is not None:
             backward = replace(function, function=getattr(backward, "function", backward))
     return Subject(function, backward, gradients)
-
-
-def _investigate(
-    kind: Kind, subject: Subject, build: Build, picker: Picker, verdict: Verdict, seed: int
-) -> tuple[Picker, Verdict, list[Verdict]]:
-    """(the choices of the smallest failure, its verdict, what happened on other cases)"""
-
-    def trials(pickers: Iterator[Picker], n: int) -> list[tuple[Picker, Verdict]]:
-        deadline = time.monotonic() + PATIENCE
-        in_time = itertools.takewhile(
-            lambda _: time.monotonic() < deadline, itertools.islice(pickers, n)
-        )
-        return [(each, judge(kind, subject, case)) for each in in_time if (case := build(each))]
-
-    def varied(recipe: Mapping[str, Any]) -> Iterator[Picker]:
-        """Cases that keep what the failure needed, and vary all the rest."""
-        return deal(generator(seed + 1), {k: v for k, v in recipe.items() if k != "seed"})
-
-    def smallest(picker: Picker, verdict: Verdict) -> tuple[Picker, list[Verdict]]:
-        failures, deadline = [verdict], time.monotonic() + PATIENCE
-
-        def fails(candidate: Picker) -> bool:
-            # A wrong output explains a wrong gradient, so it is never traded for one. Nor is a
-            # plain error for a faint one.
-            for _, outcome in trials(iter([candidate]), 1):
-                plain = outcome.failed and outcome.faint <= failures[-1].faint
-                if plain and outcome.in_gradient <= failures[-1].in_gradient:
-                    failures.append(outcome)
-                    return True
-            return False
-
-        return shrink(picker, fails, lambda: time.monotonic() < deadline), failures
-
-    picker, failures = smallest(picker, verdict)
-    if failures[-1].wrong is None:
-        return picker, failures[-1], []
-    others = trials(varied(picker.recipe()), kind.witnesses) + trials(varied({}), kind.witnesses)
-    forward = [pair for pair in others if pair[1].wrong and not pair[1].in_gradient]
-    plain = [pair for pair in others if pair[1].wrong == failures[-1].wrong and not pair[1].faint]
-    if failures[-1].in_gradient and forward:
-        picker, failures = smallest(*forward[0])
-    elif failures[-1].faint and plain:
-        picker, failures = smallest(*plain[0])
-        others = trials(varied(picker.recipe()), kind.witnesses) + others[-kind.witnesses :]
-    return picker, failures[-1], failures[:-1] + [verdict for _, verdict in others]

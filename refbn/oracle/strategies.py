@@ -19,9 +19,9 @@ from refbn.oracle.choices import Picker
 from refbn.oracle.kind import Case
 from refbn.oracle.networks import Prompt, build_graph, build_network, build_prompt, build_rows
 from refbn.oracle.precision import precision
-from refbn.oracle.sdpa.cases import broadcast_shape, build_mask
 from refbn.oracle.sdpa.check import default_kind
 from refbn.oracle.sdpa.conventions import OPTIONS, Settings
+from refbn.oracle.sdpa.masks import broadcast_shape, build_mask
 
 __all__ = ["Prompt", "attention_cases", "datasets", "graphs", "masks", "networks", "prompts"]
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from refbn.errors import InputError, excerpt, listing, require_count
+from refbn.errors import InputError, excerpt, listing, located, require_count
 from refbn.formats import source
 from refbn.formats.arrays import read_array
-from refbn.formats.network_json import load_document, require_version
+from refbn.formats.documents import load_document, require_version
 from refbn.formats.output import atomic_folder
-from refbn.formats.source import MEGABYTE, located, read_source
+from refbn.formats.source import MEGABYTE, read_source
 from refbn.nn.layer import Array
 from refbn.oracle.judging import Verdict, compare
 from refbn.oracle.kind import Case, Expected

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from refbn.bayes.counting import count
+from refbn.bayes.fast_counting import fast_counts
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.bayes.rows import MISSING, Rows
@@ -11,10 +11,10 @@ from refbn.report.text import columns, plural, printable
 
 
 def describe_tables(network: Network, rows: Rows) -> Iterator[str]:
-    graph = network.graph
+    graph, counts = network.graph, fast_counts(network.graph, rows)
     for name, table in network.tables.items():
         parents, states = graph.parents[name], graph.states[name]
-        matches = count(graph, rows, name).sum(axis=-1).ravel()
+        matches = counts[name].sum(axis=-1).ravel()
         lines = [
             [*given, f"{n:,}", *(f"{p:.4f}" for p in row)]
             for given, n, row in zip(

@@ -80,12 +80,7 @@ def run(seed: int, progress: Progress | None, *, n_steps: int = 1000, runs: int 
         "untied": (restless, False, None, sgd),
         "tied, p + q < 1": (sticky, True, None, sgd),
         "tied, Adam": (restless, True, None, partial(Recipe, n_steps, 0.01)),
-        "tied, layer norm": (
-            restless,
-            True,
-            "layer",
-            sgd,
-        ),
+        "tied, layer norm": (restless, True, "layer", sgd),
     }
     curves: dict[str, list[Array]] = {name: [] for name in settings}
     for name, number in steps([(name, n) for n in range(runs) for name in settings], progress):
@@ -110,10 +105,8 @@ def run(seed: int, progress: Progress | None, *, n_steps: int = 1000, runs: int 
             least=0.8,
         ),
     ]
-    unigram, escaped = (
-        entr(restless.stationary()).sum(),
-        {n: sum(f > 0.5) for n, f in final.items()},
-    )
+    unigram = entr(restless.stationary()).sum()
+    escaped = {n: sum(f > 0.5) for n, f in final.items()}
     remarks = [
         f"At p = 0.5 and q = 0.8, the unigram loss is {unigram:.4f} and the entropy rate is "
         f"{restless.entropy_rate():.4f}.",

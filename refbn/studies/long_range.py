@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from refbn import nn
-from refbn.emulation.shortcuts import block_tail
 from refbn.learning.loop import Recipe, minimise
+from refbn.nn.block_tail import block_tail
 from refbn.nn.layer import Array, Output
 from refbn.nn.tree import flatten
 from refbn.progress import Progress, steps

@@ -5,8 +5,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from scipy.special import entr
 
-from refbn.bayes.network import Table
 from refbn.bayes.sampling import draw
+from refbn.bayes.tables import Table
 from refbn.errors import InputError, require_count
 from refbn.randomness import Seed, generator
 

@@ -103,11 +103,9 @@ def run(
     length: int = 5000,
 ) -> Finding:
     rng = np.random.default_rng(seed)
-    tokens, w, prompt = (
-        Tokens.random(6, rng),
-        rng.normal(size=(12, 12)),
-        rng.integers(6, size=(500, 20)),
-    )
+    tokens = Tokens.random(6, rng)
+    w = rng.normal(size=(12, 12))
+    prompt = rng.integers(6, size=(500, 20))
     said, _ = layer(tokens, w, prompt, prompt[:, -1])
     rows = tokens.chain_of(w)[prompt[:, -1]]
 

@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from refbn.bayes.graph import Graph
-from refbn.bayes.network import total_variation
+from refbn.bayes.tables import total_variation
 from refbn.emulation.construction import construct
 from refbn.learning.episodes import draw_episodes
 from refbn.learning.evaluation import predictions

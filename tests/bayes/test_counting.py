@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 import refbn
 from refbn import Graph, InputError
-from refbn.bayes.counting import histogram
+from refbn.bayes.counting import count
+from refbn.bayes.fast_counting import fast_counts, histogram
 from refbn.bayes.rows import configurations
 from tests.independent import exact_mle, exact_tv
 from tests.strategies import datasets, graphs, networks
@@ -66,3 +67,10 @@ def test_a_huge_table_is_refused_at_once():
 def test_histogram_is_bincount(data, size, dtype):
     cells = np.array(data.draw(st.lists(st.integers(0, size - 1))), dtype)
     assert histogram(cells, size).tolist() == np.bincount(cells, minlength=size).tolist()
+
+
+@given(st.data(), graphs(max_states=6))
+def test_fast_counts_equal_the_plain_count(data, graph):
+    rows = data.draw(datasets(graph, max_rows=300))
+    for name, counts in fast_counts(graph, rows).items():
+        assert counts.tolist() == count(graph, rows, name).tolist()

@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 import refbn
-from refbn.bayes.sampling import random_network
+from refbn.bayes.priors import random_network
 from refbn.formats.bif_writer import format_bif
 from refbn.formats.network_json import format_json
 from tests.formats.dialects import hugin, xdsl, xmlbif

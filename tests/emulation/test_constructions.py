@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import refbn
 from refbn import Graph, InputError, nn
-from refbn.emulation.generation import as_distribution
+from refbn.bayes.tables import as_distribution
 from tests.independent import exact_mle, exact_tv
 from tests.strategies import datasets, graphs, seeds
 
@@ -137,7 +137,7 @@ def test_no_counting_code_runs_in_a_prediction():
     finally:
         sys.setprofile(None)
     assert "refbn.nn.softmax" in files
-    assert "refbn.bayes.counting" not in files
+    assert not {"refbn.bayes.counting", "refbn.bayes.fast_counting"} & files
 
 
 def test_the_papers_width():

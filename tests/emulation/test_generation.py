@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import refbn
 from refbn import nn
+from refbn.bayes.tables import as_distribution
 from refbn.emulation import generation
 from refbn.emulation.comparison import compare
 from tests.independent import fit_p_value
@@ -57,7 +58,7 @@ def test_progress_and_no_rows():
 
 def test_as_distribution():
     answers = np.array([[-1.0, 1, 3], [0, -1, 0]])
-    assert generation.as_distribution(answers).tolist() == [[0, 0.25, 0.75], [1 / 3] * 3]
+    assert as_distribution(answers).tolist() == [[0, 0.25, 0.75], [1 / 3] * 3]
 
 
 def test_comparison_by_hand():

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import refbn
 from refbn import nn
 from refbn.emulation import shortcuts
+from refbn.emulation.merging import merge
 from refbn.emulation.transformer import Weights
 from tests.nn.generators import blocks, linears
 from tests.strategies import datasets, graphs, seeds
@@ -57,7 +58,7 @@ def test_any_model_ignores_the_target_and_what_comes_after(data, model, seed):
 @given(seeds, st.integers(0, 30), st.integers(1, 4))
 def test_merge(seed, n, width):
     tokens = np.random.default_rng(seed).integers(0, 2, (n, width)).astype(float)
-    distinct, which = shortcuts.merge(tokens)
+    distinct, which = merge(tokens)
     assert (distinct[which] == tokens).all()
     assert len(distinct) == len(set(map(tuple, tokens)))
 

@@ -11,7 +11,7 @@ from pgmpy import readwrite
 
 import refbn
 from refbn import InputError
-from refbn.bayes.sampling import random_network
+from refbn.bayes.priors import random_network
 from tests.peers.pgmpy_bridge import pgmpy_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")

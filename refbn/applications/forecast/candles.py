@@ -103,10 +103,8 @@ def _require_sound(c: Candles, lines: Array) -> None:
 def candles_from(returns: Array, volatility: Array, rng: np.random.Generator) -> Candles:
     """Daily candles with these log returns, whose wicks and volume follow the volatility."""
     close = 100 * np.exp(returns.cumsum())
-    opening, (up, down) = (
-        np.append(100, close[:-1]),
-        volatility * rng.gamma(4, 0.15, (2, len(close))),
-    )
+    opening = np.append(100, close[:-1])
+    up, down = volatility * rng.gamma(4, 0.15, (2, len(close)))
     high, low = np.maximum(opening, close) * np.exp(up), np.minimum(opening, close) / np.exp(down)
     volume = np.round(1e8 * volatility * rng.lognormal(0, 0.2, len(close)))
     times = np.datetime64("2010-01-01", "us") + np.arange(len(close)) * np.timedelta64(1, "D")

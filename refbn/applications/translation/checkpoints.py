@@ -5,10 +5,10 @@ from dataclasses import asdict
 from refbn import nn
 from refbn.applications.translation.translator import LIMITS, Settings, Translator, initial
 from refbn.applications.translation.vocabulary import Vocabulary
-from refbn.errors import InputError, listing
+from refbn.errors import InputError, listing, located
 from refbn.formats.arrays import read_archive, require_all_taken, take_like, write_archive
-from refbn.formats.network_json import require_version
-from refbn.formats.source import Path, label, located
+from refbn.formats.documents import require_version
+from refbn.formats.source import Path, label
 
 FORMAT, KIND = 1, "refbn translator"
 

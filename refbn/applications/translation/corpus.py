@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from refbn.errors import InputError
-from refbn.formats.source import MEGABYTE, Path, label, located, read_source
+from refbn.errors import InputError, located
+from refbn.formats.source import MEGABYTE, Path, label, read_source
 
 MAX_TEXT_BYTES = 64 * MEGABYTE
 Corpus = tuple[list[str], list[str]]

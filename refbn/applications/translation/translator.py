@@ -61,9 +61,8 @@ class Translator:
         def best(source: list[int]) -> Array:
             options = {"end": END, "width": beam, "length_penalty": 1}
             room = 2 * len(source) + 10
-            return nn.beam_search(self.weights, [START], room, source=[*source, END], **options)[0][
-                0
-            ]
+            beams = nn.beam_search(self.weights, [START], room, source=[*source, END], **options)
+            return beams[0][0]
 
         return [
             self.vocabulary.decode(best(each)) if each else "" for each in steps(sources, progress)
@@ -90,10 +89,8 @@ def training(
         raise InputError(f"no pair has from 1 to {MAX_PIECES} pieces on each side")
     if left_out := len(encoded) - len(pairs):
         notify(f"pairs with an empty side or over {MAX_PIECES} pieces are left out: {left_out:,}")
-    lengths, rng = (
-        np.array([max(map(len, pair)) + 1 for pair in pairs]),
-        np.random.default_rng(settings.seed),
-    )
+    lengths = np.array([max(map(len, pair)) + 1 for pair in pairs])
+    rng = np.random.default_rng(settings.seed)
     plan = [batch for _ in range(settings.epochs) for batch in _epoch(lengths, settings.batch, rng)]
     waiting = iter(plan)
 

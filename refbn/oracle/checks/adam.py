@@ -10,8 +10,8 @@ from refbn.nn.layer import Array
 from refbn.oracle.arrays import numbers
 from refbn.oracle.choices import Picker
 from refbn.oracle.kind import Case, Expected, Kind, Mistake, Results
-from refbn.oracle.loading import keyword_for
 from refbn.oracle.outcome import Report
+from refbn.oracle.parameters import keyword_for
 from refbn.oracle.precision import SAFETY, precision
 from refbn.oracle.runner import Run, run_check
 
@@ -44,10 +44,8 @@ def check_adam(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[
     names = keyword_for(fn, ["parameter", "gradient", "mean", "square", "step"], **SPELLINGS)
 
     def build(pick: Picker) -> Case:
-        shape, step = (
-            pick("shape", [(1,), (4,), (3, 33)]),
-            pick("step", (1, 1, 2, 3, 10, 1000, 10**5)),
-        )
+        shape = pick("shape", [(1,), (4,), (3, 33)])
+        step = pick("step", (1, 1, 2, 3, 10, 1000, 10**5))
         size = pick("gradient size", (1, 1, 1e-3, 1e-6, 1e-8, 100))
         arrays = {
             "parameter": pick("parameter size", (0, 1)) * numbers(pick, "parameter", shape),

@@ -9,13 +9,14 @@ import numpy as np
 from refbn.bayes.counting import count, fit
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import MISSING, Rows, cell_index, configurations
+from refbn.emulation.prompt import earlier
 from refbn.errors import require_number
 from refbn.nn.layer import Array
 from refbn.oracle.choices import Picker
 from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake, Results
-from refbn.oracle.loading import keyword_for
 from refbn.oracle.networks import build_graph, build_prompt, build_rows
 from refbn.oracle.outcome import Report
+from refbn.oracle.parameters import keyword_for
 from refbn.oracle.precision import SAFETY, precision
 from refbn.oracle.runner import Run, run_check
 
@@ -100,7 +101,7 @@ def check_predictor(
         **_mistakes(predictions),
         "the parents are ignored": matching(lambda c: []),
         "rows must match on every earlier variable, not only on the parents": matching(
-            lambda c: list((order := c["graph"].order)[: order.index(c["target"])])
+            lambda c: list(earlier(c["graph"], c["target"]))
         ),
         "only the first parent is matched": matching(
             lambda c: list(c["graph"].parents[c["target"]][:1])

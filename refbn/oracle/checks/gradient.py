@@ -14,8 +14,8 @@ from refbn.nn.layer import Array
 from refbn.oracle.adapters import Adapter, detect, prepared
 from refbn.oracle.choices import Picker, replay
 from refbn.oracle.kind import Case, Expected, Kind, Mistake
-from refbn.oracle.loading import keywords
 from refbn.oracle.outcome import Report
+from refbn.oracle.parameters import keywords
 from refbn.oracle.precision import SAFETY, precision
 from refbn.oracle.runner import Run, run_check
 

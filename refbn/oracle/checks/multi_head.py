@@ -11,8 +11,8 @@ from refbn.nn.layer import Array
 from refbn.oracle.arrays import SHORT, length_regime, numbers
 from refbn.oracle.choices import Picker
 from refbn.oracle.kind import Case, Expected, Kind, Mistake
-from refbn.oracle.loading import keyword_for
 from refbn.oracle.outcome import Report
+from refbn.oracle.parameters import keyword_for
 from refbn.oracle.precision import SAFETY, precision
 from refbn.oracle.runner import Run, run_check
 from refbn.oracle.sdpa.bounds import error_bounds

@@ -12,8 +12,8 @@ from refbn.nn.layer import Array, Output, unbroadcast
 from refbn.oracle.arrays import LAYOUTS, LENGTHS, length_regime, numbers, stored
 from refbn.oracle.choices import Picker
 from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
-from refbn.oracle.loading import keyword_for
 from refbn.oracle.outcome import Report
+from refbn.oracle.parameters import keyword_for
 from refbn.oracle.precision import SAFETY, Precision, precision
 from refbn.oracle.runner import Run, run_check
 
@@ -53,10 +53,8 @@ def _check(
         }
         arrays |= {each: level.round(numbers(pick, each, shape[-1:])) for each in inputs[1:]}
         eps = pick("eps", (epsilon, 1e-6, 1e-2, 1.0)) if names else epsilon
-        d_out, gradients = (
-            level.round(numbers(pick, "d_out", shape)),
-            tuple(f"d{n}" for n in inputs),
-        )
+        d_out = level.round(numbers(pick, "d_out", shape))
+        gradients = tuple(f"d{n}" for n in inputs)
         meaning = Case(arrays, {"eps": eps}, d_out)
         regimes = (length_regime(shape[-1]).replace("lengths", "widths"), f"{regime} rows")
         return Case(arrays, dict.fromkeys(names.values(), eps), d_out, gradients, regimes, meaning)

@@ -12,8 +12,8 @@ from refbn.nn.positions import angles, rotate
 from refbn.oracle.arrays import LAYOUTS, SHORT, numbers, stored
 from refbn.oracle.choices import Picker
 from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
-from refbn.oracle.loading import keyword_for
 from refbn.oracle.outcome import Report
+from refbn.oracle.parameters import keyword_for
 from refbn.oracle.precision import SAFETY, Precision, precision
 from refbn.oracle.runner import Run, run_check
 

@@ -12,9 +12,9 @@ from refbn.errors import require_count, require_number
 from refbn.nn.layer import Array
 from refbn.oracle.choices import SEEDS, Picker
 from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake, Results
-from refbn.oracle.loading import keywords
 from refbn.oracle.networks import build_graph, build_network
 from refbn.oracle.outcome import Report
+from refbn.oracle.parameters import keywords
 from refbn.oracle.precision import precision
 from refbn.oracle.runner import Run, run_check
 

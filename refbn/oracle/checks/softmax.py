@@ -10,12 +10,12 @@ from refbn.nn.layer import Array
 from refbn.oracle.arrays import LAYOUTS, LENGTHS, length_regime, numbers, stored
 from refbn.oracle.choices import Picker
 from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
-from refbn.oracle.loading import keyword_for
 from refbn.oracle.outcome import Report
+from refbn.oracle.parameters import keyword_for
 from refbn.oracle.precision import SAFETY, precision
 from refbn.oracle.runner import Run, run_check
 from refbn.oracle.sdpa.bounds import softmax_errors
-from refbn.oracle.sdpa.cases import build_mask
+from refbn.oracle.sdpa.masks import build_mask
 
 
 def check_softmax(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[Run]) -> Report:
@@ -55,9 +55,9 @@ def _unless(case: Case, rows: Array) -> Array:
 
 MISTAKES: dict[str, Mistake] = {
     "the softmax runs over the first axis, not the last": lambda c: nn.softmax(c["x"].T)[0].T,
-    "the sum runs over the whole array, not each row": lambda c: nn.softmax(c["x"].ravel())[
-        0
-    ].reshape(c["x"].shape),
+    "the sum runs over the whole array, not each row": lambda c: np.reshape(
+        nn.softmax(c["x"].ravel())[0], c["x"].shape
+    ),
     "it returns log-probabilities": lambda c: nn.log_softmax(c["x"])[0],
     "it uses exp2 without the factor log2(e)": lambda c: nn.softmax(c["x"] * np.log(2))[0],
     "the maximum is taken over the whole array, so lower rows underflow": lambda c: _unless(

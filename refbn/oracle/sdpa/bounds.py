@@ -36,9 +36,8 @@ def error_bounds(
 
     # Scores: a sum of `width` products, of q and k that may each have been scaled and stored first.
     s = scale * q @ k.mT
-    e_s = abs(scale) * (((width + 2) * w + 3 * u) * (abs(q) @ abs(k).mT) + e_product) + 2 * u * abs(
-        s
-    )
+    e_s = abs(scale) * (((width + 2) * w + 3 * u) * (abs(q) @ abs(k).mT) + e_product)
+    e_s += 2 * u * abs(s)
     e_s += eta * (2 + abs(scale) + abs(q).sum(-1, keepdims=True) + abs(k).sum(-1)[..., None, :])
     slope: Array | float = 1.0
     e_slope: Array | float = 0.0

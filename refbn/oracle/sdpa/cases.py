@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from refbn.nn.attention import score_scale
-from refbn.nn.layer import Array, Mask
+from refbn.nn.layer import Array
 from refbn.oracle.arrays import LENGTHS, length_regime, numbers
 from refbn.oracle.choices import Picker
 from refbn.oracle.kind import Case
 from refbn.oracle.precision import Precision
 from refbn.oracle.sdpa.conventions import Settings
+from refbn.oracle.sdpa.masks import Shape, broadcast_shape, build_mask
 from refbn.oracle.sdpa.reference import GRADIENTS, allowed
-
-Shape = tuple[int, ...]
 
 MOST_SCORES = 70_000  # per case; it keeps the default check to a few seconds
 # Shapes that are cheap because they are long in one direction only.
@@ -32,7 +31,6 @@ SCORES = (
     + ("mild", "mild", "zero", "zero", "sharp", "rising", "falling", "huge")
     + ("level",) * 4
 )
-MASKS = ("all", "random", "random", "padding", "prefix", "prefix", "one key", "empty rows", "none")
 BIASES = ("plain", "plain", "distance", "large", "offset", "-inf", "-inf")
 LOW_BIASES = ("far below", "finite mask")
 VALUES = ("plain", "plain", "plain", "one-hot", "one-hot", "constant", "offset", "large", "tiny")
@@ -171,10 +169,8 @@ def _queries_and_keys(
     if regime in ("zero", "mild", "sharp", "huge"):
         factor = {"zero": 0, "mild": 0.25, "sharp": 3, "huge": 30}[regime]
         q, k = factor * q + 0.0, factor * k + 0.0
-    elif regime in (
-        "rising",
-        "falling",
-    ):  # an online softmax must rescale in every tile, or in none
+    elif regime in ("rising", "falling"):
+        # An online softmax must rescale in every tile, or in none.
         q[..., 0] = unit if regime == "rising" else -unit
         k[..., 0] = unit * np.linspace(-6, 6, k_shape[2])
     elif regime == "level":
@@ -201,40 +197,6 @@ def _values(pick: Picker, shape: Shape) -> Array:
         return np.ones(shape)
     values: Array = {"plain": v, "offset": v + 4, "large": 100 * v, "tiny": v / 256}[regime]
     return values
-
-
-def broadcast_shape(pick: Picker, name: str, full: Shape, settings: Settings) -> Shape:
-    """Any shape that broadcasts to `full`: axes of size 1, and leading axes left out."""
-    if not settings.broadcast:
-        return full
-    shared = [(False, True)] * (len(full) - 2) + [(False, False, True), (False,) * 7 + (True,)]
-    axes = zip(full, shared[-len(full) :], strict=True)
-    shape = tuple(
-        1 if pick(f"{name} shares axis {i}", odds) else n for i, (n, odds) in enumerate(axes)
-    )
-    ones = next((axis for axis, n in enumerate(shape) if n > 1), len(shape))
-    spare = max(0, min(ones, len(shape) - max(settings.mask_axes, 1)))
-    return shape[pick(f"{name} drops axes", [0, *range(spare + 1)]) :]
-
-
-def build_mask(pick: Picker, name: str, shape: Shape) -> Mask:
-    regime, rng = pick(f"{name} pattern", MASKS), pick.rng(name)
-    keys, n_keys = np.arange(shape[-1]), shape[-1]
-    cut = rng.integers(n_keys, size=(*shape[:-1], 1))
-    if regime == "prefix":  # all but the last key, or whole tiles, in some rows at least
-        whole = [n_keys - 1, *(tile for tile in (16, 32, 64, 128, 256, 512) if tile < n_keys)]
-        cut = np.where(rng.random(cut.shape) < 0.7, rng.choice(whole[:1] + whole[-2:]), cut)
-    noise = (rng.random(shape) < 0.6) | (keys == cut)
-    patterns = {
-        "all": True,
-        "random": noise,
-        "padding": keys <= cut,
-        "prefix": keys >= cut,
-        "one key": keys == cut,
-        "empty rows": noise & (rng.random(cut.shape) < 0.6),
-        "none": False,
-    }
-    return np.array(np.broadcast_to(np.asarray(patterns[regime]), shape))
 
 
 def _bias(pick: Picker, shape: Shape, precision: Precision, settings: Settings) -> Array:

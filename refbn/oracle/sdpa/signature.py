@@ -8,7 +8,7 @@ import numpy as np
 from refbn.errors import InputError, listing
 from refbn.oracle.arrays import stored
 from refbn.oracle.kind import Case
-from refbn.oracle.loading import Parameter, keywords
+from refbn.oracle.parameters import Parameter, keywords
 from refbn.oracle.sdpa.conventions import OPTIONS, Settings
 
 SPELLINGS = {

@@ -18,13 +18,8 @@ def _backward(c: Case, slip: str) -> Results:
     scale, s = score_scale(q, c["scale"]), scores(c)
     forgotten = {slip: None} if slip in ("mask", "causal", "window", "bias") else {}
     p, g = nn.softmax(restricted(c.but(**forgotten), s))[0], dy @ v.mT
-    ds = (
-        p * g
-        if slip == "delta"
-        else p * (1 - p) * g
-        if slip == "diagonal"
-        else p * (g - np.vecdot(p, g)[..., None])
-    )
+    right = p * (g - np.vecdot(p, g)[..., None])
+    ds = {"delta": p * g, "diagonal": p * (1 - p) * g}.get(slip, right)
     s = s + (np.nan_to_num(c["bias"], neginf=0) if slip == "late" and c["bias"] is not None else 0)
     raw = ds if c["softcap"] is None or slip == "softcap" else ds * (1 - (s / c["softcap"]) ** 2)
     factor = {"no scale": 1, "scale twice": scale**2, "default scale": q.shape[3] ** -0.5}.get(

@@ -1,0 +1,36 @@
+"""Where a command's results go. A bad path is refused before the work starts."""
+
+import os
+import sys
+
+from refbn import api
+from refbn.bayes.graph import Graph
+from refbn.bayes.rows import Rows
+from refbn.errors import InputError
+from refbn.formats.networks import network_formatter
+from refbn.formats.output import extension, require_writable
+from refbn.formats.tables import delimiter_for, format_rows
+
+
+def check_output(path: str | None, *inputs: str | None, network: bool = False) -> None:
+    """Refuse a bad output path before the work starts."""
+    if path is None or (path == "-" and not network):
+        return
+    (network_formatter if network else delimiter_for)(path)
+    for source in inputs:
+        if source and all(map(os.path.isfile, (source, path))) and os.path.samefile(source, path):
+            raise InputError(f"cannot write {path}: it is an input, and would be lost")
+    require_writable(path)
+
+
+def check_checkpoint(path: str) -> None:
+    if extension(path) != ".npz" or path.lower().endswith(".gz"):
+        raise InputError(f"cannot write {path}: a checkpoint's name must end in .npz")
+    require_writable(path)
+
+
+def write_rows(graph: Graph, rows: Rows, path: str | None) -> None:
+    if path is None or path == "-":
+        sys.stdout.writelines(format_rows(graph, rows))
+    else:
+        api.save_rows(graph, rows, path)

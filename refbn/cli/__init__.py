@@ -13,7 +13,7 @@ from refbn.cli.terminal import tell
 from refbn.errors import InputError, InputNotice
 
 COMMANDS = (
-    *("emulate", "sample", "fit", "generate", "convert", "train", "evaluate"),
+    *("emulate", "explain", "sample", "fit", "generate", "convert", "train", "evaluate"),
     *("check", "vectors", "study", "forecast", "order-book", "translate"),
 )
 

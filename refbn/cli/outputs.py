@@ -17,10 +17,13 @@ def check_output(path: str | None, *inputs: str | None, network: bool = False) -
     if path is None or (path == "-" and not network):
         return
     (network_formatter if network else delimiter_for)(path)
-    for source in inputs:
-        if source and all(map(os.path.isfile, (source, path))) and os.path.samefile(source, path):
-            raise InputError(f"cannot write {path}: it is an input, and would be lost")
-    require_writable(path)
+    _require_free(path, inputs)
+
+
+def check_page(path: str, *inputs: str | None) -> None:
+    if extension(path) not in (".html", ".htm") or path.lower().endswith(".gz"):
+        raise InputError(f"cannot write {path}: a page's name must end in .html")
+    _require_free(path, inputs)
 
 
 def check_checkpoint(path: str) -> None:
@@ -34,3 +37,10 @@ def write_rows(graph: Graph, rows: Rows, path: str | None) -> None:
         sys.stdout.writelines(format_rows(graph, rows))
     else:
         api.save_rows(graph, rows, path)
+
+
+def _require_free(path: str, inputs: tuple[str | None, ...]) -> None:
+    for source in inputs:
+        if source and all(map(os.path.isfile, (source, path))) and os.path.samefile(source, path):
+            raise InputError(f"cannot write {path}: it is an input, and would be lost")
+    require_writable(path)

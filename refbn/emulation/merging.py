@@ -15,6 +15,8 @@ from refbn.emulation.prompt import prompt_mask
 from refbn.nn.block_tail import block_tail
 from refbn.nn.layer import Array, Output
 
+MAX_TOKENS = 4096  # different ones, where they attend to each other at a cost of the square
+
 
 def merged_blocks(
     blocks: Sequence[nn.Block], x: Array, copies: Array, attend: Callable[..., Any]

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from refbn.bayes.tables import as_distribution, total_variation
+from refbn.emulation.merging import MAX_TOKENS
 from refbn.emulation.model import Model
 from refbn.emulation.prompt import earlier
 from refbn.errors import InputError, require_count, require_type
 from refbn.learning.episodes import Episodes, draw_episodes, most_tokens
-from refbn.learning.model import MAX_TOKENS, TrainedModel
+from refbn.learning.model import TrainedModel
 from refbn.learning.objective import episode_forward
 from refbn.learning.posterior import matching_counts, posterior, same_real_parents, tally
 from refbn.learning.settings import Settings, require_trainable

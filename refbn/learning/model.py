@@ -13,6 +13,7 @@ import numpy as np
 from refbn import nn
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import MISSING, Rows
+from refbn.emulation.merging import MAX_TOKENS
 from refbn.emulation.model import Model
 from refbn.emulation.prompt import prompt_widths, show_only
 from refbn.emulation.transformer import Weights
@@ -20,8 +21,6 @@ from refbn.errors import InputError, listing, notify, require_type
 from refbn.learning.episodes import most_tokens, shown
 from refbn.learning.settings import Settings
 from refbn.nn.layer import Array
-
-MAX_TOKENS = 4096  # distinct rows in a prompt; attention among them costs the square
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,10 +6,9 @@ from typing import Any
 
 from refbn.bayes.counting import count
 from refbn.emulation.comparison import Comparison
+from refbn.emulation.questions import SMALL_TABLE, example_variable
 from refbn.report.tables import describe_rows, missing_cells, parent_states
 from refbn.report.text import columns, paragraph, plural
-
-EXAMPLE_ROWS = 9
 
 
 def summary(result: Comparison) -> dict[str, Any]:
@@ -62,23 +61,20 @@ def describe(result: Comparison, origin: str) -> str:
 
 
 def _example(result: Comparison) -> str:
-    """One table in plain numbers: the last with the most configurations that fit on a screen."""
+    """One table in plain numbers."""
     graph = result.model.graph
-    chosen = max(
-        reversed(result.variables),
-        key=lambda v: v.configurations if v.configurations <= EXAMPLE_ROWS else -v.configurations,
-    )
-    name, parents = chosen.name, graph.parents[chosen.name]
+    name = example_variable(graph)
+    parents = graph.parents[name]
     networks = {"transformer": result.emulated, "counting": result.counted, "truth": result.truth}
     shown = {key: net.tables[name][..., 0].ravel() for key, net in networks.items() if net}
-    counts = count(graph, result.rows, name).reshape(chosen.configurations, -1)
+    counts = count(graph, result.rows, name).reshape(-1, len(graph.states[name]))
     lines = [
         [
             *given,
             f"{counts[i, 0]:,} of {counts[i].sum():,}",
             *(f"{p[i]:.6f}" for p in shown.values()),
         ]
-        for i, given in enumerate(itertools.islice(parent_states(graph, name), EXAMPLE_ROWS))
+        for i, given in enumerate(itertools.islice(parent_states(graph, name), SMALL_TABLE))
     ]
     condition = f" | {', '.join(parents)}" if parents else ""
     title = paragraph(f"For example, P({name} = {graph.states[name][0]}{condition}):")

@@ -25,6 +25,10 @@ def test_the_committed_tree_installs_and_runs(tmp_path, route):
         assert "refbn/py.typed" in names
         assert all(name.startswith("refbn") for name in names)
     call(pip, "install", "--quiet", "--no-compile", source, cwd=tmp_path)
+    call(
+        tmp_path / "env/bin/refbn", "explain", "--model", "chain", "--html", "a.html", cwd=tmp_path
+    )
+    assert "function drawMatrix" in (tmp_path / "a.html").read_text(encoding="utf-8")
     assert "P(dysp = yes | bronc, either)" in call(
         tmp_path / "env/bin/refbn", "emulate", cwd=tmp_path
     )

@@ -1,0 +1,40 @@
+"""A whole query from as much of one as a reader cares to give."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from refbn.bayes.graph import Graph
+from refbn.bayes.rows import MISSING, Rows, blank_rows
+from refbn.emulation.prompt import earlier
+
+SMALL_TABLE = 9  # parent configurations that fit on a screen
+
+
+def example_variable(graph: Graph, given: Mapping[str, int] | None = None) -> str:
+    """A good one to show: it has the given variables for parents, and a large table that is still
+    small enough to read. Ties go to the last declared."""
+    known = set(given or ())
+
+    def merit(name: str) -> tuple[bool, int, int]:
+        size = math.prod(graph.shape(name)[:-1])
+        readable = size if size <= SMALL_TABLE else -size
+        return name not in known, len(known.intersection(graph.parents[name])), readable
+
+    return max(reversed(graph.names), key=merit)
+
+
+def complete_query(graph: Graph, rows: Rows, target: str, given: Mapping[str, int]) -> Rows:
+    """Give each variable before the target a state: the given one, or else the commonest among the
+    rows that agree so far. Parents go before others, so that rows match if any can.  -> (M,)"""
+    query: Rows = blank_rows(graph, 1)[0]
+    agreeing = np.arange(len(rows))
+    parents, before = graph.parents[target], earlier(graph, target)
+    for name in sorted(before, key=lambda name: (name not in given, name not in parents)):
+        states = rows[agreeing, graph.column(name)]
+        commonest = np.bincount(states[states != MISSING], minlength=1).argmax()
+        query[graph.column(name)] = state = given.get(name, commonest)
+        if state in states:
+            agreeing = agreeing[states == state]
+    return query

@@ -1,0 +1,59 @@
+// The transformer beside counting and the truth: now, and at every position of the slider.
+
+function drawAnswer(view) {
+  const { variable, states, query, level } = view;
+  const given = variable.parents.map((p, i) => `${data.variables[p].name} = ${data.variables[p].states[states[i]]}`);
+  byId("question").textContent = `P(${variable.name}${given.length ? " | " : ""}${given.join(", ")})`;
+
+  const sources = [
+    ["transformer", "transformer", data.pool[level.answer]],
+    ["counting", data.counting, query.counted],
+    ["truth", "truth", query.truth],
+  ].filter(([, , values]) => values !== null);
+  byId("answer").replaceChildren(
+    html("thead", {}, html("tr", {},
+      html("th", { scope: "col" }, variable.name),
+      html("th", { scope: "col" }, "rows"),
+      sources.map(([kind, label]) => html("th", { scope: "col", class: kind }, label)))),
+    html("tbody", {}, variable.states.map((state, k) => html("tr", {},
+      html("th", { scope: "row" }, state),
+      html("td", {}, `${query.counts[k]} of ${query.matches}`),
+      sources.map(([kind, , values]) => html("td", { class: kind }, values[k].toFixed(4),
+        html("div", { class: "track" }, bar(values[k]))))))));
+
+  const promise = level.bound !== null ? `The proof allows ${brief(level.bound, 2)}.`
+    : data.trained ? "Nothing is proven for trained weights, which aim at the truth."
+    : "The paper's construction promises nothing here.";
+  byId("verdict").textContent = [
+    query.matches ? "" : "No row matches, so counting gives the uniform distribution.",
+    `The transformer is ${brief(level.distance, 2)} from the ${data.counting}, in total variation.`,
+    promise,
+    query.truth === null ? "The rows came from a table, so the truth is not known." : "",
+  ].join(" ").trim();
+  drawCurve(view, sources);
+}
+
+function drawCurve({ variable, query, position }, sources) {
+  const k = query.plotted;
+  const [left, right, top, bottom] = [26, 372, 42, 152];
+  const x = (i) => left + 6 + ((right - left - 12) * i) / (data.levels.length - 1);
+  const y = (p) => bottom - (bottom - top) * Math.min(Math.max(p, 0), 1);
+  const curve = query.levels.map((level, i) => [x(i), y(data.pool[level.answer][k])]);
+  const title = `P(${cut(variable.name, 18)} = ${cut(variable.states[k], 18)}) along the slider`;
+  const drawn = (kind, values) => kind === "transformer"
+    ? [svg("path", { class: "line", d: `M${curve.join("L")}` }),
+      svg("circle", { class: "solid", cx: curve[position][0], cy: curve[position][1], r: 5 })]
+    : svg("path", { class: "line", d: `M${left},${y(values[k])}H${right}` });
+
+  byId("curve").replaceChildren(svg("svg", { viewBox: "0 0 380 172", role: "img", "aria-label": title },
+    svg("text", { x: 0, y: 12, class: "slice" }, title),
+    [0, 0.5, 1].map((p) => [
+      svg("path", { class: "line axis", d: `M${left},${y(p)}H${right}` }),
+      svg("text", { class: "quiet", x: left - 4, y: y(p) + 4, "text-anchor": "end" }, String(p))]),
+    data.levels.map((value, i) => i % 2 ? null
+      : svg("text", { class: "quiet", x: x(i), y: bottom + 17, "text-anchor": "middle" }, brief(value, 3))),
+    sources.map(([kind, label, values], i) => svg("g", { class: kind },
+      svg("path", { class: "line", d: `M${left + 125 * i},26h18` }),
+      svg("text", { class: "solid", x: left + 125 * i + 22, y: 30 }, label),
+      drawn(kind, values))).reverse()));
+}

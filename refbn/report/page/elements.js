@@ -1,0 +1,27 @@
+// The numbers from Python, and ways to put them on the page. A string always becomes text.
+
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  for (const child of children.flat(Infinity)) if (child !== null) element.append(child);
+  return element;
+}
+
+const html = (tag, attributes, ...children) =>
+  fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+function bar(share) {
+  const element = html("span", { class: "bar" });
+  element.style.width = `${100 * Math.min(Math.max(share, 0), 1)}%`;
+  return element;
+}
+
+const isTiny = (x) => x !== 0 && Math.abs(x) < 1e-4;
+const fixed = (x) => (isTiny(x) ? x.toExponential(0) : x.toFixed(4));
+const brief = (x, digits) => (isTiny(x) ? x.toExponential(1) : String(+x.toPrecision(digits)));
+const cut = (text, most) => ([...text].length > most ? [...text].slice(0, most - 1).join("") + "…" : text);
+const plural = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;

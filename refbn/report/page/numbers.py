@@ -1,0 +1,187 @@
+"""Everything that the page can show, from one forward pass for each target and sharpness."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from refbn import nn
+from refbn.bayes.graph import Graph
+from refbn.bayes.network import Network
+from refbn.bayes.rows import Rows
+from refbn.emulation.construction import Construction
+from refbn.emulation.explanation import Explanation, explain, survivors, with_sharpness
+from refbn.emulation.model import Model
+from refbn.emulation.questions import complete_query
+from refbn.errors import InputError, notify
+from refbn.nn.layer import Array
+from refbn.progress import Progress, steps
+from refbn.report.explanation import shown_variables
+from refbn.report.page.matrices import axes, matrices
+
+SHARPNESSES = (0, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 20, 30, 45)
+FACTORS = (0, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10)  # on a trained model's last scores
+MAX_STATES, MAX_WEIGHTS, MAX_CONFIGURATIONS = 1000, 200_000, 1500
+
+
+class Pool:
+    """Most rows of most matrices recur, so the page stores each once and refers to it by number."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self._numbers: dict[str | bytes, int] = {}
+
+    def add(self, item: Any) -> int:
+        number = self._numbers.setdefault(json.dumps(item), len(self.items))
+        if number == len(self.items):
+            self.items.append(item)
+        return number
+
+    def add_matrix(self, matrix: Array) -> int:
+        """A list of rows, each of them [the columns that are not zero, their values]."""
+        numbers = []
+        for row in np.asarray(matrix, np.float64):
+            (columns,) = row.nonzero()
+            if (key := columns.tobytes() + row[columns].tobytes()) not in self._numbers:
+                self._numbers[key] = self.add([columns.tolist(), _rounded(row[columns], digits=6)])
+            numbers.append(self._numbers[key])
+        return self.add(numbers)
+
+
+def page_numbers(
+    model: Model,
+    start: Explanation,
+    sharpness: float | None,
+    rows: Rows,
+    truth: Network | None,
+    progress: Progress | None,
+) -> dict[str, Any]:
+    """The page opens on `start`, which is of the model at this sharpness, or at its own."""
+    graph, pool = start.graph, Pool()
+    _require_room(model)
+    targets = _targets(graph, start.target)
+    own, usual = (model.sharpness, SHARPNESSES) if isinstance(model, Construction) else (1, FACTORS)
+    first = own if sharpness is None else sharpness
+    levels = sorted({*usual, own, first})
+    models = [with_sharpness(model, level) for level in levels]
+    cases: list[Any] = [None] * len(graph.names)
+    for target in steps(targets, progress):
+        queries = _queries(model, start, rows, target)
+        by_level = [explain(each, graph, rows, queries, target, truth) for each in models]
+        cases[graph.column(target)] = {
+            "shown": [graph.column(name) for name in shown_variables(by_level[0][0])],
+            "cases": [_case(each, pool) for each in zip(*by_level, strict=True)],
+        }
+    return {
+        "variables": [
+            {"name": name, "states": states, "parents": [*map(graph.column, graph.parents[name])]}
+            for name, states in graph.states.items()
+        ],
+        "start": {
+            "target": graph.column(start.target),
+            "query": start.cells[-1].tolist(),
+            "level": levels.index(first),
+        },
+        "levels": levels,
+        "targets": cases,
+        "axes": axes(model),
+        "matrices": [
+            {
+                **{key: value for key, value in vars(same[0]).items() if key != "layer"},
+                "biased": same[0].layer.bias is not None,
+                "levels": [pool.add_matrix(_dense(each.layer)) for each in same],
+            }
+            for same in zip(*map(matrices, models), strict=True)
+        ],
+        "pool": pool.items,
+    }
+
+
+def _queries(model: Model, start: Explanation, rows: Rows, target: str) -> Rows:
+    """One for each configuration of the parents, in table order. The opening one is among them."""
+    graph, parents = start.graph, start.graph.parents[target]
+    columns, opening, queries = [*map(graph.column, parents)], start.cells[-1], []
+    for states in itertools.product(*map(range, graph.shape(target)[:-1])):
+        if target == start.target and list(states) == opening[columns].tolist():
+            queries.append(opening)
+        else:
+            given = dict(zip(parents, states, strict=True))
+            queries.append(complete_query(model.graph, rows, target, given))
+    return np.array(queries)
+
+
+def _case(by_level: Sequence[Explanation], pool: Pool) -> dict[str, Any]:
+    """One query: what no sharpness changes, and then each level."""
+    e = by_level[0]
+    shown = [e.graph.column(name) for name in shown_variables(e)]
+
+    def level(e: Explanation) -> dict[str, Any]:
+        kept = survivors(e)
+        return {
+            "stream": pool.add_matrix(e.stream),
+            "kept": None if kept is None else pool.add(kept[:, shown].tolist()),
+            "scores": [pool.add(_rounded(head)) for head in e.scores.T],
+            "weights": [
+                pool.add(_rounded(h)) for h in np.vstack([e.weights, e.unlisted_weights]).T
+            ],
+            "answer": pool.add(_rounded(e.answer)),
+            "distance": _rounded([e.distance])[0],
+            "bound": _rounded([e.bound])[0] if math.isfinite(e.bound) else None,
+        }
+
+    return {
+        "rows": (e.listed + 1).tolist(),
+        "matching": e.matching.tolist(),
+        "unlisted": e.unlisted,
+        "cells": pool.add(e.cells[:, shown].tolist()),
+        "prompt": pool.add_matrix(e.prompt),
+        "counts": e.counts.tolist(),
+        "matches": int(e.counts.sum()),
+        "counted": _rounded(e.counted),
+        "truth": None if e.truth is None else _rounded(e.truth),
+        "plotted": int(abs(e.answer - e.counted).round(9).argmax()),  # with the furthest to go
+        "levels": [level(each) for each in by_level],
+    }
+
+
+def _targets(graph: Graph, first: str) -> list[str]:
+    """All of them if they fit, or else the first and then those with the smallest tables."""
+    size = {name: math.prod(graph.shape(name)[:-1]) for name in graph.names}
+    if size[first] > MAX_CONFIGURATIONS:
+        raise InputError(
+            f"{first!r} has {size[first]:,} parent configurations, and a page holds at most "
+            f"{MAX_CONFIGURATIONS:,}; choose another --target, or leave out --html"
+        )
+    names = sorted(graph.names, key=lambda name: (name != first, size[name]))
+    totals = itertools.accumulate(size[name] for name in names)
+    kept = [name for name, total in zip(names, totals, strict=True) if total <= MAX_CONFIGURATIONS]
+    if len(kept) < len(names):
+        notify(
+            f"a page holds at most {MAX_CONFIGURATIONS:,} parent configurations, so this one has "
+            f"{len(kept):,} of the {len(names):,} targets; --target puts another on it"
+        )
+    return kept
+
+
+def _require_room(model: Model) -> None:
+    states = sum(model.graph.sizes)
+    weights = sum(array.size for array in nn.named_arrays(model.weights).values())
+    if states > MAX_STATES or weights > MAX_WEIGHTS:
+        raise InputError(
+            f"this is too large for a page: it has {states:,} states in all and {weights:,} "
+            f"weights, and the limits are {MAX_STATES:,} and {MAX_WEIGHTS:,}; leave out --html"
+        )
+
+
+def _dense(layer: nn.Linear) -> Array:
+    """The weight, with the bias as one more row."""
+    weight = sparse.coo_array(layer.weight).toarray()
+    return np.asarray(weight if layer.bias is None else np.vstack([weight, layer.bias]))
+
+
+def _rounded(values: Iterable[float], digits: int = 10) -> list[float]:
+    return [float(f"{value:.{digits}g}") for value in values]

@@ -1,0 +1,214 @@
+"""The page of `refbn explain --html`, in a real browser, against refbn's public functions.
+
+Set REFBN_SCREENSHOTS to a folder to keep a picture of each page as its test leaves it.
+"""
+
+import itertools
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import refbn
+from tests.browser import chromium
+
+ASIA = refbn.load_network("asia")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def visit(browser, run, tmp_path, request):
+    """visit(*arguments) writes a page and opens it. Any error or request fails the test."""
+    problems, pages = [], []
+
+    def open_page(*arguments, width=1366):
+        status, _, err = run("explain", *arguments, "--html", "page.html")
+        assert status == 0, err
+        address, viewport = (tmp_path / "page.html").as_uri(), {"width": width, "height": 800}
+        pages.append(
+            page := browser.new_page(viewport=viewport, offline=True, reduced_motion="reduce")
+        )
+        for event in "pageerror", "console", "dialog":
+            page.on(event, lambda what: problems.append(str(what)))
+        page.on("request", lambda asked: asked.url == address or problems.append(asked.url))
+        page.goto(address)
+        return page
+
+    yield open_page
+    for page in pages:
+        if folder := os.environ.get("REFBN_SCREENSHOTS"):
+            name = re.sub(r"\W+", "-", request.node.name)
+            page.screenshot(path=Path(folder) / f"{name}.png", full_page=True)
+        page.close()
+    assert problems == []
+
+
+def numbers(page, selector):
+    return [float(text) for text in page.locator(selector).all_text_contents()]
+
+
+def level(page):
+    return float(page.text_content("#level").split()[-1])
+
+
+def fits(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def assert_shows(page, model, rows, network, target, states):
+    """The answer's three columns, to the four decimals that the page prints."""
+    graph, query = network.graph, np.full((1, len(network.graph.names)), -1)
+    query[0, [graph.column(parent) for parent in graph.parents[target]]] = states
+    for column, expected in {
+        "transformer": model.predict(rows, query, target)[0],
+        "counting": refbn.fit(graph, rows, prior=model.prior).tables[target][states],
+        "truth": network.tables[target][states],
+    }.items():
+        assert numbers(page, f"#answer td.{column}") == pytest.approx(expected, abs=5.1e-5)
+
+
+def choose(page, target, states):
+    page.select_option("#target", label=target)
+    for select, state in zip(page.locator("#parents select").all(), states, strict=True):
+        select.select_option(index=state)
+
+
+@pytest.mark.parametrize(("kind", "prior"), [("general", 0), ("paper", 0), ("any-graph", 0.5)])
+def test_every_question_shows_what_python_predicts(visit, kind, prior):
+    page = visit("-n", 60, "--construction", kind, "--prior", prior, "--sharpness", 1.25)
+    model = refbn.construct(ASIA.graph, kind=kind, prior=prior, sharpness=level(page))
+    assert model.sharpness == 1.25
+    rows = refbn.sample(ASIA, 60, rng=0)
+    for target in ASIA.graph.names:
+        for states in np.ndindex(ASIA.graph.shape(target)[:-1]):
+            choose(page, target, states)
+            assert_shows(page, model, rows, ASIA, target, states)
+            assert sum(numbers(page, "#attention td.weight")) == pytest.approx(1, abs=1e-3)
+    for matrix in range(page.locator("#matrix option").count()):
+        page.select_option("#matrix", index=matrix)
+        assert page.locator("#weights path").count() >= 1
+
+
+def test_the_keyboard_alone_turns_averaging_into_counting(visit):
+    page, rows = visit(), refbn.sample(ASIA, 12, rng=0)
+    for key in "Tab", "ArrowUp", "ArrowDown", "Tab", "ArrowDown", "Tab", "Tab", "Home":
+        page.keyboard.press(key)
+    assert page.text_content("#question") == "P(dysp | bronc = no, either = no)"
+    assert numbers(page, "#attention td.weight")[:-1] == [0.0833] * 12
+    seen = []
+    while level(page) not in seen:
+        seen.append(level(page))
+        model = refbn.construct(ASIA.graph, sharpness=seen[-1])
+        assert_shows(page, model, rows, ASIA, "dysp", (1, 1))
+        agreeing = (rows[:, [4, 5]] == 1).sum(axis=1)
+        assert numbers(page, "#attention td.score")[:-1] == list(seen[-1] * agreeing)
+        page.keyboard.press("ArrowRight")
+    assert (seen[0], seen[-1]) == (0, refbn.construct(ASIA.graph).sharpness)
+    assert numbers(page, "#attention .match td.weight") == [0.2] * 5
+
+    for _ in range(7):  # past the graph, the two tables and the two pictures of tokens
+        page.keyboard.press("Tab")
+    for key in ["ArrowDown"] * 18 + ["ArrowRight"]:
+        page.keyboard.press(key)
+    assert page.text_content("#weights .reading") == "target: tub → erase: asia = no is -1"
+
+
+def test_the_pointer_chooses_a_target_and_reads_a_cell(visit):
+    page = visit()
+    page.locator(".node", has_text="either").click()
+    assert page.text_content("#question") == "P(either | lung = no, tub = no)"
+    assert page.locator(".node.parent text").all_text_contents() == ["tub", "lung"]
+    assert page.locator("#attention .query .erased").count() == 3  # asia, smoke and bronc
+    page.select_option("#matrix", label="Block 2: query, Wq")
+    page.fill("#sharpness", "6")
+    page.locator("#weights .empty").first.hover(position={"x": 3, "y": 3}, force=True)
+    assert page.text_content("#weights .reading") == "values: asia = yes → values: asia = yes is 3"
+    names = page.locator("#stream .slice").all_text_contents()
+    assert list(filter(None, names)) == list(refbn.construct(ASIA.graph).slices)
+
+
+def test_the_script_draws_the_numbers_that_it_is_given(visit, tmp_path):
+    """A page that computed its own answer would not follow a forged one."""
+    page, path = visit(), tmp_path / "page.html"
+    before, text, after = re.split(
+        r'(?<="application/json">)(.*?)(?=</script>)', path.read_text("utf-8")
+    )
+    data = json.loads(text)
+    for case in data["targets"][-1]["cases"]:
+        data["pool"][case["levels"][-1]["answer"]] = [0.1234, 0.8766]
+    path.write_text(before + json.dumps(data) + after, "utf-8")
+    page.reload()
+    assert numbers(page, "#answer td.transformer") == [0.1234, 0.8766]
+
+
+@pytest.mark.parametrize("width", [320, 1366])
+def test_alarm(visit, real, width):
+    path = real / "bnlearn/alarm.bif.gz"
+    page, alarm = visit(path, "-n", 300, width=width), refbn.load_network(path)
+    model, rows = refbn.construct(alarm.graph), refbn.sample(alarm, 300, rng=0)
+    for target in alarm.graph.names:
+        states = tuple(size - 1 for size in alarm.graph.shape(target)[:-1])
+        choose(page, target, states)
+        assert_shows(page, model, rows, alarm, target, states)
+        assert fits(page)
+    choose(page, "CATECHOL", (2, 1, 0, 1))
+    assert_shows(page, model, rows, alarm, "CATECHOL", (2, 1, 0, 1))
+    boxes = [node.bounding_box() for node in page.locator(".node rect").all()]
+    assert len(boxes) == 37
+    assert min(box["height"] for box in boxes) >= 19  # so its name can be read
+    for a, b in itertools.combinations(boxes, 2):
+        assert (
+            abs(a["x"] - b["x"]) >= min(a["width"], b["width"])
+            or abs(a["y"] - b["y"]) > a["height"]
+        )
+
+
+def test_a_narrow_screen_keeps_the_slider_beside_the_rows(visit):
+    page = visit(width=360)
+    page.locator("#attention .query").scroll_into_view_if_needed()
+    slider, table = (page.locator(each).bounding_box() for each in ("#sharpness", "#attention"))
+    assert 0 < slider["y"] < 800 - slider["height"]
+    assert table["x"] + table["width"] <= 360
+    assert fits(page)
+
+
+def test_a_trained_model_with_two_heads(visit, run):
+    model = refbn.train(refbn.load_graph("[A][B|A]"), steps=30, width=8, heads=2)
+    refbn.save_model(model, "m.npz")
+    page, found = (
+        visit("--model", "m.npz"),
+        json.loads(run("explain", "--model", "m.npz", "--json")[1]),
+    )
+    assert level(page) == 1
+    assert numbers(page, "#answer td.transformer") == pytest.approx(
+        found["transformer"], abs=5.1e-5
+    )
+    for head in range(2):
+        page.select_option("#head", index=head)
+        expected = [token["weights"][head] for token in (*found["listed"], found["query"])]
+        assert numbers(page, "#attention td.weight") == pytest.approx(expected, abs=5.1e-5)
+    page.fill("#sharpness", "0")
+    assert numbers(page, "#attention td.weight") == [0.0769] * 13
+
+
+@pytest.mark.parametrize("width", [360, 1366])
+def test_names_stay_text(visit, width):
+    names = ["</script><script>alert(1)</script>", "<img src=x onerror=alert(2)>", "$data ${1}"]
+    states = ["<!--<script>", '"><b>&amp;', "__proto__", "雨\u2028" + "long" * 40]
+    graph = refbn.Graph(dict.fromkeys(names, states), {names[2]: names[:2]})
+    tables = {name: np.full(graph.shape(name), 0.25) for name in names}
+    refbn.save_network(refbn.Network(graph, tables), "<i>.json")
+    page = visit("<i>.json", "--target", names[2], width=width)
+    assert page.locator("#target option").all_text_contents() == names
+    assert page.locator("#answer tbody th").all_text_contents() == states
+    assert "sampled from <i>.json." in page.text_content("#about")
+    assert (page.locator("script").count(), page.locator("img, main b, header i").count()) == (2, 0)
+    assert fits(page)

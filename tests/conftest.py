@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # The arrays in tests are small, and threads only get in each other's way.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -12,6 +12,7 @@ quick = settings(
 )
 settings.register_profile("quick", quick, derandomize=True)
 settings.register_profile("thorough", quick, max_examples=2000, derandomize=False)
+settings.register_profile("no-shrinking", settings.get_profile("quick"), phases=[Phase.generate])
 settings.load_profile(os.environ.get("REFBN_PROFILE", "quick"))
 
 

@@ -158,7 +158,9 @@ def test_alarm(visit, real, width):
         states = tuple(size - 1 for size in alarm.graph.shape(target)[:-1])
         choose(page, target, states)
         assert_shows(page, model, rows, alarm, target, states)
+        weight = page.locator("#attention .query .weight").bounding_box()
         assert fits(page)
+        assert weight["x"] + weight["width"] <= width
     choose(page, "CATECHOL", (2, 1, 0, 1))
     assert_shows(page, model, rows, alarm, "CATECHOL", (2, 1, 0, 1))
     boxes = [node.bounding_box() for node in page.locator(".node rect").all()]

@@ -16,7 +16,7 @@ function drawAnswer(view) {
       html("th", { scope: "col" }, "rows"),
       sources.map(([kind, label]) => html("th", { scope: "col", class: kind }, label)))),
     html("tbody", {}, variable.states.map((state, k) => html("tr", {},
-      html("th", { scope: "row" }, state),
+      html("th", { scope: "row", title: state }, state),
       html("td", {}, `${query.counts[k]} of ${query.matches}`),
       sources.map(([kind, , values]) => html("td", { class: kind }, values[k].toFixed(4),
         html("div", { class: "track" }, bar(values[k]))))))));

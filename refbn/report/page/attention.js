@@ -14,7 +14,7 @@ function drawAttention({ target, variable, shown, query, level, head }) {
     const state = cells[token][i];
     const text = state >= 0 ? data.variables[column].states[state] : token === last && column === target ? "?" : "·";
     const erased = column !== target && kept[token][i] !== state;
-    return html("td", { class: `${isFamily(column) ? "" : "other"} ${erased ? "erased" : ""}` }, text);
+    return html("td", { class: `${isFamily(column) ? "" : "other"} ${erased ? "erased" : ""}`, title: text }, text);
   });
   const line = (label, kind, middle, score, weight, share) => html("tr", { class: kind },
     html("th", { scope: "row" }, label),
@@ -31,21 +31,25 @@ function drawAttention({ target, variable, shown, query, level, head }) {
     html("thead", {}, html("tr", {},
       html("th", { scope: "col" }, "row"),
       shown.map((column) => html("th", { scope: "col", class: isFamily(column) ? "" : "other" }, data.variables[column].name)),
-      ["score", "weight"].map((name) => html("th", { scope: "col", class: "number" }, name)),
+      ["score", "weight"].map((name) => html("th", { scope: "col", class: `number ${name}` }, name)),
       html("td", { class: "bars" }))),
     html("tbody", {},
       query.rows.map((row, i) => token(`${row}${query.matching[i] ? " ✓" : ""}`, query.matching[i] ? "match" : "", i)),
       query.unlisted.map(group),
       token("query", "query", last)));
 
-  // Variables outside the family give way until the table fits.
+  // Variables outside the family give way until the table fits. If it still does not, the bars go
+  // under the weights, which stay in view while the rest scrolls.
   const table = byId("attention");
+  const fits = () => table.offsetWidth <= table.parentNode.clientWidth;
+  table.classList.remove("tight");
   let hidden = data.variables.length - shown.length;
   shown.forEach((column, i) => {
-    if (isFamily(column) || table.offsetWidth <= table.parentNode.clientWidth) return;
+    if (isFamily(column) || fits()) return;
     for (const row of table.rows) row.cells[i + 1].hidden = true;
     hidden += 1;
   });
+  table.classList.toggle("tight", !fits());
   byId("attention-note").textContent = [
     data.trained
       ? `In block ${data.blocks} the query scores every token, by weights that it learned.`

@@ -3,10 +3,17 @@
 import doctest
 import importlib
 import re
+import runpy
 import shlex
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from refbn.cli import COMMANDS, build_parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,13 +37,78 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_readme_commands_and_output(run):
-    readme = PAGES[0].read_text()
-    assert re.search(r"```text\n(.*?)```", readme, re.DOTALL)[1] in run("emulate")[1]
-    commands = re.findall(r"^refbn ((?:sample|emulate|generate) .*)", readme, re.MULTILINE)
-    assert len(commands) >= 3
-    for command in commands:
-        assert run(*shlex.split(command))[0] == 0, command
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def write_recipes(folder):
+    """The blocks of the oracle's guide that begin with the name of a file."""
+    for block in blocks(ROOT / "docs/oracle.md", "py"):
+        (folder / block.split("\n")[0].removeprefix("# ")).write_text(block)
+
+
+# These take ten seconds or more, or need a file that is the reader's own. They are only parsed.
+NOT_RUN = re.compile(
+    r"refbn (train|evaluate|forecast|order-book|translate|study \w)|mine\.npz|my_kernel"
+)
+
+
+@each_page
+def test_commands(page, run, tmp_path):
+    write_recipes(tmp_path)
+    for line in re.findall(r"^refbn .*", "".join(blocks(page, "sh")), re.MULTILINE):
+        arguments = shlex.split(line, comments=True)[1:]
+        build_parser().parse_args(arguments)
+        if not NOT_RUN.search(line.partition("#")[0]):
+            assert run(*arguments)[0] == 0, line
+    for block in blocks(page, "console"):
+        line, _, output = block.partition("\n")
+        assert run(*shlex.split(line)[2:])[:2] == (0, output)
+
+
+def test_the_readmes_output_is_real(run):
+    (output,) = blocks(PAGES[0], "text")
+    assert output in run("emulate")[1]
+
+
+def test_the_pytest_recipe(tmp_path):
+    write_recipes(tmp_path)
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "test_numpy_kernel.py"], cwd=tmp_path, check=True
+    )
+
+
+def test_the_derivations_quote_the_source_and_name_every_layer():
+    page = ROOT / "docs/backward.md"
+    quotes = re.findall(r"In \[.*?\]\((.*?)\):|```py\n(.*?)```", page.read_text(), re.DOTALL)
+    assert len(quotes) > 20
+    for path, quote in quotes:
+        if path:
+            source = (page.parent / path).read_text()
+        else:
+            assert any(textwrap.indent(quote, " " * 4 * depth) in source for depth in range(5)), (
+                quote
+            )
+    sources = "".join(path.read_text() for path in ROOT.glob("refbn/nn/*.py"))
+    for name in re.findall(r"^@layer\ndef (\w+)", sources, re.MULTILINE):
+        assert re.search(rf"(`|nn\.){name}\b", page.read_text()), name
+
+
+def test_the_pictures_are_made_by_the_script(tmp_path):
+    script = runpy.run_path(str(ROOT / "docs/pictures/draw.py"))
+    script["draw"](tmp_path)
+    shown = {*re.findall(r"pictures/(\w+\.png)", "".join(page.read_text() for page in PAGES))}
+    assert shown == {"page.png", *(path.name for path in tmp_path.iterdir())}
+    states = np.array(["yes", "no"])[script["ROWS"]]
+    assert str(states) in (ROOT / "docs/walkthrough.md").read_text()
+
+
+def test_every_command_and_flag_is_documented(run):
+    text = "".join(page.read_text() for page in PAGES)
+    for command in COMMANDS:
+        assert f"`{command}" in (ROOT / "docs/commands.md").read_text()
+        for flag in {*re.findall(r"--([a-z][a-z-]+)", run(command, "--help")[1])} - {"no-norm"}:
+            assert f"--{flag}" in text or f"`{flag.replace('-', '_')}`" in text, (command, flag)
 
 
 @pytest.mark.parametrize(

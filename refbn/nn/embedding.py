@@ -20,9 +20,8 @@ def embed(table: Array, ids: ArrayLike) -> Output[Array]:
 
     def backward(dy: Array) -> Array:
         places = (index.ravel(), np.arange(index.size))
-        one_hot = sparse.csr_array(
-            (np.ones(index.size, dy.dtype), places), (len(table), index.size)
-        )
+        ones, shape = np.ones(index.size, dy.dtype), (len(table), index.size)
+        one_hot = sparse.csr_array((ones, places), shape)
         return np.asarray(one_hot @ dy.reshape(index.size, table.shape[1]))
 
     return table[index], backward

@@ -33,5 +33,5 @@ def fit(graph: Graph, rows: ArrayLike, *, prior: float = 0.0) -> Network:
     """
     require_number("prior", prior, most=MAX_PRIOR)
     graph.require_tables_fit()
-    counts = fast_counts(graph, as_rows(graph, rows))  # count, for every variable
+    counts = fast_counts(graph, as_rows(graph, rows))  # equal to count for each, and faster
     return Network(graph, {name: as_distribution(n + float(prior)) for name, n in counts.items()})

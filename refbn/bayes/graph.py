@@ -40,7 +40,7 @@ class Graph:
         self._columns = {name: column for column, name in enumerate(self.names)}
         self.states = ByName({name: state_names(name, states[name]) for name in self.names})
         for name in parents:
-            self.column(name)
+            self.column(name)  # refuses parents for a variable that is not there
         self.parents = ByName(
             {
                 name: distinct_names(parents.get(name, ()), f"the parents of {name!r}")

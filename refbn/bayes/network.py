@@ -23,7 +23,7 @@ class Network:
     def __init__(self, graph: Graph, tables: Mapping[str, ArrayLike]) -> None:
         graph.require_tables_fit()
         for name in tables:
-            graph.column(name)
+            graph.column(name)  # refuses a table for a variable that is not there
         for name in graph.names:
             if name not in tables:
                 raise InputError(f"{name!r} has no table")

@@ -15,7 +15,7 @@ def sample(network: Network, n: int, *, rng: Seed = None) -> Rows:
     rows = blank_rows(graph, n)
     for name in graph.order:
         table = network.tables[name].reshape(-1, len(graph.states[name]))
-        configuration = cell_index(graph, rows, graph.parents[name])
+        configuration = cell_index(graph, rows, graph.parents[name])  # a line of that table
         rows[:, graph.column(name)] = draw(table, configuration, rng.random(n))
     return rows
 

@@ -1,6 +1,7 @@
 """The command line: the only code that prints or exits. Each command is one file."""
 
 import argparse
+import functools
 import importlib
 import io
 import os
@@ -30,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", InputNotice)
-            warnings.showwarning = lambda message, *_, **__: tell(f"notice: {message}")
+            tell_once = functools.cache(tell)
+            warnings.showwarning = lambda message, *_, **__: tell_once(f"notice: {message}")
             status: int = arguments.run(arguments)
         sys.stdout.flush()
     except InputError as error:

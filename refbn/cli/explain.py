@@ -1,5 +1,6 @@
 """Trace one prediction step by step, or write a page on which to explore them all."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
@@ -60,7 +61,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print_json(report.as_json(found, rows))
     else:
-        print(report.describe(found, rows, examples.origin))
+        print(report.describe(found, rows, examples.origin, sharpness))
     if arguments.html is not None:
         tell(f"wrote {arguments.html}; open it in a browser")
     return 0 if found.distance <= found.bound else 1
@@ -72,7 +73,10 @@ def _load(arguments: Namespace) -> tuple[Model, inputs.Examples]:
         if arguments.prior or arguments.construction != "general":
             raise InputError("--prior and --construction choose weights, and so does --model")
         return inputs.load_examples_for(load_model(arguments.model), arguments, rng)
-    arguments.network = "asia" if arguments.network is None else arguments.network
+    if arguments.network is None:
+        arguments.network = "asia"
+        if arguments.data is not None:
+            tell("notice: no NETWORK was given, so it is asia")
     examples = inputs.load_examples(arguments, rng)
     return construct(examples.graph, kind=arguments.construction, prior=arguments.prior), examples
 
@@ -83,15 +87,20 @@ def _parse_given(graph: Graph, texts: Sequence[str]) -> dict[str, int]:
         # Either name may hold an equals sign of its own, as the state <=50K does.
         cuts = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
         if not cuts:
-            raise InputError(f"--given takes VARIABLE=STATE, not {excerpt(text)}")
+            raise InputError(
+                f"--given takes VARIABLE=STATE, not {excerpt(text)}; NETWORK goes before it"
+            )
         known = [(name, state) for name, state in cuts if name in graph.states]
         fitting = [(name, state) for name, state in known if state in graph.states[name]]
         name, state = (fitting or known or cuts)[0]
         graph.column(name)
         if state not in (states := graph.states[name]):
-            raise InputError(
-                f"unknown state {excerpt(state)} of {name!r}; {nearest(state, states)}"
+            hint = (
+                "put a space between two pairs"
+                if re.search(",.*=", state)
+                else nearest(state, states)
             )
+            raise InputError(f"unknown state {excerpt(state)} of {name!r}; {hint}")
         if given.setdefault(name, states.index(state)) != states.index(state):
             raise InputError(f"--given has two states for {name!r}")
     return given

@@ -50,7 +50,7 @@ def load_examples(
         return Examples(graph, rows, None, f"from {short_label(data)}")
     network = found if isinstance(found, Network) else _with_tables(found, rng, like)
     n = arguments.default_context if arguments.context is None else arguments.context
-    name = "the model's graph" if source is None else short_label(source)
+    name = f"the graph of {short_label(arguments.model)}" if source is None else short_label(source)
     return Examples(network.graph, api.sample(network, n, rng=rng), network, f"sampled from {name}")
 
 

@@ -30,9 +30,10 @@ class Explanation:
     graph: Graph  # whose parents are counted; a model for an unknown graph has more edges
     target: str
     n_rows: int  # that the model read
-    listed: NDArray[np.int64]  # (L,): their places among those
+    listed: NDArray[np.int64]  # (L,): their places in the table
     matching: Mask  # (L,): the row shows the target, and has the query's parents
     cells: Rows  # (L + 1, M)
+    filled: Mask  # (L, M): the cell was missing, and a trained model filled it in
     prompt: Array  # (L + 1, S + M + 1)
     stream: Array  # (L + 1, D): what the last block reads
     scores: Array  # (L + 1, H)
@@ -55,6 +56,7 @@ def explain(
     table = count(graph, rows, target).reshape(-1, len(graph.states[target]))
     columns = [graph.column(parent) for parent in parents]
     family, has_target = found.rows[:, columns], found.rows[:, graph.column(target)] != MISSING
+    places = np.arange(len(rows))[model._usable(rows, target)]
     asked = show_only(graph, found.queries, earlier(model.graph, target))
 
     def one(q: int, configuration: int) -> Explanation:
@@ -73,9 +75,10 @@ def explain(
             graph,
             target,
             n_rows=len(found.rows),
-            listed=listed,
+            listed=places[listed],
             matching=matching[listed],
             cells=np.vstack([found.rows[listed], asked[q]]),
+            filled=(rows[places[listed]] == MISSING) & (found.rows[listed] != MISSING),
             prompt=prompt_for(model.weights, model.graph, found.rows[listed], asked[[q]], target),
             stream=found.stream[tokens],
             scores=found.scores[q].T[tokens],

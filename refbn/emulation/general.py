@@ -10,6 +10,9 @@ Every matching row votes for its own state with weight 1, and the query votes fo
 distribution with weight alpha. Any other row has weight exp(-sharpness) at most. So
 
     answer = (counts + alpha / states + leak) / (matches + alpha + total leak)
+
+A matrix is written as wires (from, to, weight), which add weight * x[from] to y[to]. A slice's name
+is the array of its positions, so (values, erase, 1) joins value i to unit i, for every i.
 """
 
 import numpy as np
@@ -24,7 +27,7 @@ from refbn.nn.layer import Array
 
 def general_slices(graph: Graph, any_graph: bool) -> dict[str, slice]:
     k = max(graph.sizes)
-    return lay_out(**prompt_widths(graph, parents=any_graph), sink=1, label=k, answer=k)
+    return lay_out(**prompt_widths(graph, mark_parents=any_graph), sink=1, label=k, answer=k)
 
 
 def general_units(graph: Graph) -> dict[str, slice]:
@@ -39,12 +42,12 @@ def general_weights(graph: Graph, sharpness: float, alpha: Array, any_graph: boo
     With any_graph, the prompt says who the parents are, and no weight depends on an edge.
     """
     values, target, flag, *parents, sink, label, answer = indices(general_slices(graph, any_graph))
-    variable, state = value_meanings(graph)
-    width, prompt = answer[-1] + 1, np.arange(sink[0])
-    read_in = wire(len(prompt), width, (prompt, prompt, 1))
+    variable, state = value_meanings(graph)  # value i says that variable[i] is in state[i]
+    width, from_prompt = answer[-1] + 1, np.arange(sink[0])
+    read_in = wire(len(from_prompt), width, (from_prompt, from_prompt, 1))
 
     erase, own, asking, lacking = indices(general_units(graph))
-    child, entry = parent_pairs(graph, variable)
+    child, entry = parent_pairs(graph, variable)  # the edges: value `entry` is a parent of `child`
     unless_parent = (target[child], erase[entry], -1)
     if any_graph:
         unless_parent = (parents[0][variable], erase, -1)
@@ -72,20 +75,23 @@ def general_weights(graph: Graph, sharpness: float, alpha: Array, any_graph: boo
     down = wire(
         len(bias),
         width,
+        # an erased value is taken away, and the target's own value becomes the label
         (erase, values, -1),
         (own, label[state], 1),
+        # the query votes for every state of the target, with weight alpha
         (asking[variable], label[state], uniform),
         (asking, sink, np.log(alpha)),
+        # so does a row that lacks the target, but it counts as a row that does not match
         (lacking[variable], label[state], uniform),
         (lacking, sink, -sharpness),
     )
 
     # Block 2 is one head: score = sharpness * (values . values) + query's flag * key's sink.
-    s, k = len(values), len(label)
-    votes = np.arange(k)
+    same, extra = indices(lay_out(values=len(values), sink=1))  # the parts of a query or a key
+    key_width, k, votes = len(values) + 1, len(label), np.arange(len(label))
     match = nn.MultiHead(
-        query=wire(width, s + 1, (values, values, sharpness), (flag, s, 1)),
-        key=wire(width, s + 1, (values, values, 1), (sink, s, 1)),
+        query=wire(width, key_width, (values, same, sharpness), (flag, extra, 1)),
+        key=wire(width, key_width, (values, same, 1), (sink, extra, 1)),
         value=wire(width, k, (label, votes, 1)),
         out=wire(k, width, (votes, answer, 1)),
     )

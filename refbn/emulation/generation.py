@@ -38,7 +38,7 @@ def generate(
     model: Model, rows: ArrayLike, n: int, *, rng: Seed = None, progress: Progress | None = None
 ) -> Rows:
     """n new rows: predict a variable, draw it, write it into the query, go on.  -> (n, M)"""
-    # A stream of its own: with the very uniforms that sampled the prompt, it would replay it.
+    # A generator of its own: with the very uniforms that sampled the prompt, it would replay it.
     graph, rng = model.graph, generator(int(generator(rng).integers(2**63)))
     queries = blank_rows(graph, n)
     for name in steps(graph.order, progress):

@@ -10,7 +10,7 @@ from refbn.bayes.rows import MISSING, Rows, as_rows
 from refbn.emulation.shortcuts import fast_forward
 from refbn.emulation.transformer import Weights, forward
 from refbn.errors import InputError
-from refbn.nn.layer import Array
+from refbn.nn.layer import Array, Mask
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,7 +22,7 @@ class Model:
         """P(target | query), from the rows in the prompt.  (N, M), (Q, M) -> (Q, states)
 
         A query must give the target's parents. What it says about the target, and about the
-        variables after it in graph.order, is ignored.
+        variables after it in graph.order, is ignored. This is transformer.forward, made fast.
         """
         rows, queries = self._checked(rows, queries, target)
         answers = fast_forward(self.weights, self.graph, rows, queries, target)
@@ -40,6 +40,10 @@ class Model:
         """The read-out as probabilities.  (..., K) -> (..., states)"""
         return answers[..., : len(self.graph.states[target])]
 
+    def _usable(self, rows: Rows, target: str) -> slice | Mask:
+        """The rows that go into the prompt."""
+        return slice(None)
+
     def _prepare(self, rows: Rows, queries: Rows, target: str) -> tuple[Rows, Rows]:
         """What a kind of model does about prompts that it was not made for."""
         return rows, queries
@@ -53,4 +57,4 @@ class Model:
                 raise InputError(
                     f"query {lacking.argmax()} has no value for {parent!r}, a parent of {target!r}"
                 )
-        return self._prepare(rows, queries, target)
+        return self._prepare(rows[self._usable(rows, target)], queries, target)

@@ -34,9 +34,9 @@ def lay_out(**widths: int) -> dict[str, slice]:
     return slices
 
 
-def prompt_widths(graph: Graph, parents: bool = False) -> dict[str, int]:
+def prompt_widths(graph: Graph, mark_parents: bool = False) -> dict[str, int]:
     widths = {"values": sum(graph.sizes), "target": len(graph.names), "flag": 1}
-    return {**widths, "parents": len(graph.names)} if parents else widths
+    return {**widths, "parents": len(graph.names)} if mark_parents else widths
 
 
 def value_meanings(graph: Graph) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -46,12 +46,14 @@ def value_meanings(graph: Graph) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return variable, np.arange(len(variable)) - (sizes.cumsum() - sizes)[variable]
 
 
-def encode(graph: Graph, rows: Rows, target: str, *, query: bool, parents: bool = False) -> Array:
+def encode(
+    graph: Graph, rows: Rows, target: str, *, query: bool, mark_parents: bool = False
+) -> Array:
     """One token for each row, whole.  (N, M) -> (N, S + M + 1)
 
     A query shows only the variables before the target: when generating, the rest do not exist yet.
     """
-    widths = prompt_widths(graph, parents)
+    widths = prompt_widths(graph, mark_parents)
     slices = lay_out(**widths)
     variable, state = value_meanings(graph)
     if query:
@@ -61,8 +63,9 @@ def encode(graph: Graph, rows: Rows, target: str, *, query: bool, parents: bool 
     tokens[:, slices["values"]] = rows[:, variable] == state
     tokens[:, slices["target"].start + graph.column(target)] = 1
     tokens[:, slices["flag"]] = query
-    for parent in graph.parents[target] if parents else ():
-        tokens[:, slices["parents"].start + graph.column(parent)] = 1
+    if mark_parents:
+        for parent in graph.parents[target]:
+            tokens[:, slices["parents"].start + graph.column(parent)] = 1
     return tokens
 
 

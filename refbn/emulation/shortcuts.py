@@ -55,7 +55,7 @@ def after_silent_blocks(
     step = max(16, CHUNK_CELLS // weights.read_in.weight.shape[1])
     for start in range(0, len(rows), step):
         chunk = rows[start : start + step]
-        prompt = encode(graph, chunk, target, query=query, parents=weights.reads_parents)
+        prompt = encode(graph, chunk, target, query=query, mark_parents=weights.reads_parents)
         x, _ = nn.linear(weights.read_in, prompt)
         for block in silent:
             x, _ = add_feed_forward(block, x)

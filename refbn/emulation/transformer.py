@@ -36,7 +36,7 @@ def forward(weights: Weights, graph: Graph, rows: Rows, query: Rows, target: str
 
 def prompt_for(weights: Weights, graph: Graph, rows: Rows, queries: Rows, target: str) -> Array:
     """The rows and then the queries, as tokens.  (N, M), (Q, M) -> (N + Q, S + M + 1)"""
-    tokens = partial(encode, graph, target=target, parents=weights.reads_parents)
+    tokens = partial(encode, graph, target=target, mark_parents=weights.reads_parents)
     return np.concatenate([tokens(rows, query=False), tokens(queries, query=True)])
 
 

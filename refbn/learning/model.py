@@ -20,7 +20,7 @@ from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, listing, notify, require_type
 from refbn.learning.episodes import most_tokens, shown
 from refbn.learning.settings import Settings
-from refbn.nn.layer import Array
+from refbn.nn.layer import Array, Mask
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,15 +55,18 @@ class TrainedModel(Model):
                 )
         return replace(self, graph=Graph({n: graph.states[n] for n in own.names}, own.parents))
 
+    def _usable(self, rows: Rows, target: str) -> Mask:
+        """As in counting, a row that lacks the target or a parent is left out."""
+        family = [self.graph.column(name) for name in (*self.graph.parents[target], target)]
+        return np.asarray((rows[:, family] != MISSING).all(axis=1))
+
     def _prepare(self, rows: Rows, queries: Rows, target: str) -> tuple[Rows, Rows]:
         """Make the prompt like an episode, which stops at the target and has no missing cell.
 
-        As in counting, a row that lacks the target or a parent is left out. Any other missing cell
-        cannot matter to the right answer, and gets its column's most common state.
+        Those that are still missing cannot matter to the right answer, and get their column's most
+        common state.
         """
         graph = self.graph
-        family = [graph.column(name) for name in (*graph.parents[target], target)]
-        rows = rows[(rows[:, family] != MISSING).all(axis=1)]
         common = [np.bincount(column[column != MISSING], minlength=1).argmax() for column in rows.T]
         rows, queries = (np.where(each == MISSING, common, each) for each in (rows, queries))
         rows = show_only(graph, rows, shown(graph, target))

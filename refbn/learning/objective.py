@@ -24,7 +24,9 @@ def episode_forward(
 
     def tokens(rows: Rows, query: bool) -> Array:
         flat = rows.reshape(-1, rows.shape[-1])
-        coded = encode(graph, flat, episodes.target, query=query, parents=weights.reads_parents)
+        coded = encode(
+            graph, flat, episodes.target, query=query, mark_parents=weights.reads_parents
+        )
         return coded.reshape(*rows.shape[:2], coded.shape[1])
 
     parts = tokens(episodes.rows, query=False), tokens(episodes.queries, query=True)

@@ -1,6 +1,9 @@
 """Scaled dot-product attention (Vaswani et al., equation 1), in three steps.
 
 scores = scale * q k'     weights = softmax(scores where allowed)     output = weights v
+
+k' is k transposed. There are T queries and S keys, of width K, and S values of width V. Like every
+layer, each function returns (output, backward); see layer.py.
 """
 
 import math

@@ -65,12 +65,13 @@ def block(
     """x += self_attention(x);  x += multi_head(x, memory), if any;  x += feed_forward(x).
 
     x (..., T, D), memory (..., S, any width) -> (..., T, D)
-    backward gives (d_block, dx), and d_memory if there is a memory.
+    A memory is an encoder's output. backward gives (d_block, dx), and d_memory if there is one.
     """
     if (p.cross is None) != (memory is None):
         raise InputError("a block takes a memory if, and only if, it has cross-attention")
     add = partial(residual, norm_first=p.norm_first, drop=drop)
-    x, back_self = add(partial(self_attention, p.attention, attend=attend), p.attention_norm, x)
+    look = partial(self_attention, p.attention, attend=attend)
+    x, back_self = add(look, p.attention_norm, x)  # x + look(x)
     back_cross = None
     if p.cross is not None and memory is not None:
         read_memory = partial(multi_head, p.cross, source=memory, attend=cross_attend)

@@ -1,5 +1,6 @@
 """The report of `refbn explain`, for a terminal and as JSON."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from refbn.emulation.construction import Construction
 from refbn.emulation.explanation import Explanation, influences, survivors
 from refbn.emulation.prompt import earlier
 from refbn.nn.layer import Array
+from refbn.report import wording
 from refbn.report.tables import describe_rows
 from refbn.report.text import columns, paragraph, plural
 
@@ -16,24 +18,15 @@ SHOWN_LETTERS = 64  # across, for the variables of a row; the family is shown wh
 BAR = 24
 
 
-def describe(e: Explanation, rows: Rows, origin: str) -> str:
+def describe(e: Explanation, rows: Rows, origin: str, sharpness: float | None = None) -> str:
     """`origin` says where the rows came from, such as "sampled from asia"."""
-    opening = f"{question(e)}, from {describe_rows(rows)} {origin}. {about_model(e)}"
+    given = [f"{name} = {_cell(e, e.cells[-1], name)}" for name in e.graph.parents[e.target]]
+    question = f"P({e.target} | {', '.join(given)})" if given else f"P({e.target})"
+    opening = f"{question}, from {describe_rows(rows)} {origin}. {wording.weights(e.model)}"
+    if sharpness is not None and not isinstance(e.model, Construction):
+        opening += f" Here its last scores are multiplied by {sharpness:g}."
     parts = [paragraph(opening), _prompt(e, len(rows)), _erased(e, rows), _attention(e), _answer(e)]
     return "\n\n".join(parts)
-
-
-def question(e: Explanation) -> str:
-    given = ", ".join(
-        f"{name} = {_cell(e, e.cells[-1], name)}" for name in e.graph.parents[e.target]
-    )
-    return f"P({e.target} | {given})" if given else f"P({e.target})"
-
-
-def about_model(e: Explanation) -> str:
-    if isinstance(e.model, Construction):
-        return f"The weights were written from the graph alone ({e.model.kind} construction)."
-    return "The weights were trained on other, random networks, and never saw these rows."
 
 
 def shown_variables(e: Explanation) -> list[str]:
@@ -70,7 +63,12 @@ def as_json(e: Explanation, rows: Rows) -> dict[str, Any]:
         "rows": len(rows),
         "query": token(-1),
         "listed": [
-            {"row": int(place) + 1, "matches": bool(e.matching[i]), **token(i)}
+            {
+                "row": int(place) + 1,
+                "matches": bool(e.matching[i]),
+                "filled": list(itertools.compress(e.graph.names, e.filled[i])),
+                **token(i),
+            }
             for i, place in enumerate(e.listed)
         ],
         "unlisted": {name: {"rows": n, "weights": weights} for name, n, weights in groups},
@@ -88,20 +86,28 @@ def as_json(e: Explanation, rows: Rows) -> dict[str, Any]:
 
 
 def _prompt(e: Explanation, n_given: int) -> str:
+    parents = ", marks on its parents" if e.model.weights.reads_parents else ""
     text = (
         f"1. The prompt. Each row is one token of {e.prompt.shape[1]:,} numbers: its values, "
-        f"one-hot, then a mark on the target, {e.target}, and a flag that is 1 in the query."
+        f"one-hot; a mark on the target, {e.target}{parents}; and a flag that is 1 in the query."
     )
     if not isinstance(e.model, Construction):
-        text += " As in its training, the rows stop at the target."
+        text += " As in training, the variables after the target are hidden."
     if e.n_rows < n_given:
-        text += f" It leaves out the {plural(n_given - e.n_rows, 'row')} without the target or a "
-        text += "parent, and numbers the rest."
+        text += (
+            f" It leaves out {plural(n_given - e.n_rows, 'row')} without the target or a parent."
+        )
+    if e.filled.any():
+        text += f" {wording.FILLED}"
     names = shown_variables(e)
     parts = {"rows": (len(e.listed), e.n_rows), "variables": (len(names), len(e.graph.names))}
     if cut := [f"{n:,} of the {of:,} {what}" for what, (n, of) in parts.items() if n < of]:
         text += f" The model reads it all; here are {' and '.join(cut)}."
     lines = [[_cell(e, cells, name) for name in names] for cells in e.cells]
+    for line, filled in zip(lines, e.filled, strict=False):
+        line[:] = [
+            c + "*" * int(filled[e.graph.column(n)]) for c, n in zip(line, names, strict=True)
+        ]
     lines[-1][names.index(e.target)] = "?"
     return _section(text, e, names, lines, left=len(names))
 
@@ -127,8 +133,8 @@ def _erased(e: Explanation, rows: Rows) -> str:
 def _influences(e: Explanation, rows: Rows) -> str:
     text = (
         "2. What was erased? A trained stream has no named slices to read, so test it: change one "
-        "variable of the query, and see how far the last attention and the answer move, in total "
-        "variation. The construction moves for a parent only."
+        "variable of the query, and see how far the last attention and the answer move, from 0 to "
+        "1. The construction moves for a parent only."
     )
     lines = [
         [name, "yes" if name in e.graph.parents[e.target] else "no", *(f"{x:.4f}" for x in moves)]
@@ -140,15 +146,7 @@ def _influences(e: Explanation, rows: Rows) -> str:
 
 
 def _attention(e: Explanation) -> str:
-    text = f"3. In block {len(e.model.weights.blocks)} the query scores every token"
-    if isinstance(e.model, Construction):
-        itself = "It weighs itself so lightly that it decides only if no row matches"
-        if e.model.kind == "paper":
-            itself = "The flag turns it away from itself"
-        elif e.model.prior:
-            itself = "It weighs itself as heavily as the prior's pseudo-rows"
-        text += f": {e.model.sharpness:g}, the sharpness, for each parent that agrees. {itself}"
-    text += ". Softmax turns the scores into weights that sum to 1."
+    text = f"3. {wording.scores(e)}"
     heads = [""] if e.scores.shape[1] == 1 else [f" {h + 1}" for h in range(e.scores.shape[1])]
     longest = e.weights.mean(axis=1).max() or 1
 
@@ -179,31 +177,19 @@ def _attention(e: Explanation) -> str:
 
 
 def _answer(e: Explanation) -> str:
-    model, matches = e.model, int(e.counts.sum())
-    text = "4. The answer is read from the query's stream."
-    if isinstance(model, Construction) and model.kind != "paper":
-        text = "4. The answer is the weighted mean of the labels."
-    has_prior = isinstance(model, Construction) and model.prior > 0
-    counting = "the posterior mean" if has_prior else "the MLE"
-    shown = {"transformer": e.answer, "counting": e.counted, "truth": e.truth}
+    matches, counting = int(e.counts.sum()), wording.counting(e.model)
+    shown = {"transformer": e.answer, counting: e.counted, "truth": e.truth}
     known = {name: values for name, values in shown.items() if values is not None}
     lines = [
         [state, f"{e.counts[i]:,} of {matches:,}", *(f"{p[i]:.6f}" for p in known.values())]
         for i, state in enumerate(e.graph.states[e.target])
     ]
-    closing = "" if matches else "No row matches, so counting gives the uniform distribution. "
-    closing += f"The transformer is {e.distance:.2g} from {counting}, in total variation"
+    closing = f"The transformer is {e.distance:.2g} from the {counting}, {wording.DISTANCE}."
     if math.isfinite(e.bound):
         verdict = "within" if e.distance <= e.bound else "NOT within"
-        closing += f": {verdict} the proven bound of {e.bound:.2g}."
-    elif isinstance(model, Construction):
-        closing += ". The paper's construction promises nothing here."
-    else:
-        closing += (
-            ". Nothing is proven for trained weights, and they aim at the truth, not the MLE."
-        )
-    table = columns([e.target, "rows", *known], lines)
-    return f"{paragraph(text)}\n\n{table}\n\n{paragraph(closing)}"
+        closing += f" That is {verdict} the proven bound of {e.bound:.2g}."
+    parts = f"4. {wording.answer(e.model)}", f"{closing} {wording.caveats(e)}".strip()
+    return f"\n\n{columns([e.target, 'rows', *known], lines)}\n\n".join(map(paragraph, parts))
 
 
 def _section(

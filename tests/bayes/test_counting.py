@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 
 import refbn
 from refbn import Graph, InputError
-from refbn.bayes.counting import count
+from refbn.bayes.counting import count, fit
 from refbn.bayes.fast_counting import fast_counts, histogram
 from refbn.bayes.rows import configurations
 from tests.independent import exact_mle, exact_tv
@@ -35,6 +37,8 @@ def test_no_network_is_more_likely_than_the_mle(data, network):
         ([0, 1], r"shape \(N, 2\)"),
         ([[0, 1], [0]], "all have 2 cells"),
         ([[0, 0], [0, 2]], r"rows\[1\] gives 'B' the state 2"),
+        ([[-1, 0], [-2, 0]], r"rows\[1\] gives 'A' the state -2"),
+        (None, "an array of state indices, not a NoneType"),
         ([[-2, 0]], "'A' the state -2"),
         ([[0.5, 0]], "whole state indices"),
         ([[np.nan, 0]], "whole state indices"),
@@ -50,6 +54,13 @@ def test_bad_rows(rows, message):
 def test_bad_priors(prior):
     with pytest.raises(InputError, match="prior"):
         refbn.fit(refbn.load_graph("[A]"), [[0]], prior=prior)
+
+
+def test_whole_floats_are_indices_but_a_data_frame_is_not():
+    graph = refbn.load_graph("[A]")
+    assert fit(graph, [[1.0], [-1.0]]).tables["A"].tolist() == [0, 1]
+    with pytest.raises(InputError, match="convert a DataFrame with load_rows"):
+        fit(graph, SimpleNamespace(columns=["A"]))
 
 
 def test_masked_cells_are_missing():
@@ -73,4 +84,4 @@ def test_histogram_is_bincount(data, size, dtype):
 def test_fast_counts_equal_the_plain_count(data, graph):
     rows = data.draw(datasets(graph, max_rows=300))
     for name, counts in fast_counts(graph, rows).items():
-        assert counts.tolist() == count(graph, rows, name).tolist()
+        np.testing.assert_array_equal(counts, count(graph, rows, name), strict=True)

@@ -46,6 +46,8 @@ def test_parent_order_matters_to_equality():
         ({"A": "yes"}, {}, "must be a list of names"),
         ({"A": {"yes", "no"}}, {}, "must be a list of names"),
         ({"A": [0.5, None]}, {}, "non-empty strings"),
+        ({"A": ["x", ""]}, {}, "non-empty strings, but one is ''"),
+        ({"A": [0.5]}, {}, "non-empty strings, but one is 0.5"),
         ({"A": ["x", "x"]}, {}, "'x' more than once"),
         ({"A": TWO}, {"B": []}, "unknown variable 'B'"),
         ({"rain": TWO, "B": TWO}, {"B": ["rian"]}, "unknown parent 'rian'; the nearest: 'rain'"),

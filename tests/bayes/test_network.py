@@ -43,6 +43,7 @@ def test_log_likelihood_of_impossible_missing_and_no_rows():
         ([0.5, 0.5], r"shape \(2,\), but its axes \(rain, wet\) need \(2, 2\)"),
         ([[0.5, 0.5], [0.5, 0.4]], r"P\(wet \| rain=no\) sums to 0.9, not 1"),
         ([[-0.5, 1.5], [0.5, 0.5]], r"rain=yes\) holds -0.5"),
+        ([[0.5, 0.5], [1.5, 0]], r"rain=no\) holds 1.5"),
         ([[np.nan, 1], [0.5, 0.5]], "holds nan"),
         ([[1, 0], [1]], "not a rectangular array"),
     ],
@@ -67,6 +68,25 @@ def test_tables_are_normalised_private_and_read_only():
     assert network != Network(RAIN, {"rain": [0.2, 0.8], "wet": np.eye(2)})
     with pytest.raises(ValueError, match="read-only"):
         network.tables["rain"][0] = 1
+
+
+def test_a_row_is_normalised_unless_only_rounding_keeps_it_from_one():
+    def stored(row):
+        return Network(Graph({"A": range(len(row))}), {"A": row}).tables["A"].tolist()
+
+    assert sum(stored([0.2, 0.7999995])) == pytest.approx(1, abs=1e-15)
+    for sign in -1, 1:
+        assert stored(row := [0.5, 0.5 + sign * 2.0**-51]) == row
+        assert stored(row := [0.5, 0.5 + sign * 3 * 2.0**-52]) != row
+
+
+def test_a_bad_cell_is_named_by_all_of_its_parents():
+    network = refbn.load_network("sprinkler")
+    wet = network.tables["wet"].copy()
+    wet[0, 1, 0] = -1
+    with pytest.raises(InputError, match=r"P\(wet \| sprinkler=yes, rain=no\) holds -1"):
+        Network(network.graph, {**network.tables, "wet": wet})
+    assert repr(network) == "<Network of 4 variables and 4 edges>"
 
 
 def test_a_large_joint_is_refused():

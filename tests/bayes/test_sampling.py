@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 from hypothesis import given
+from scipy import stats
 
 import refbn
+from refbn.bayes.priors import Prior
 from refbn.bayes.sampling import draw
 from tests.independent import fit_p_value
 from tests.strategies import networks, seeds
@@ -21,7 +23,9 @@ def test_the_fit_test_sees_a_small_error():
 
 def test_extreme_uniforms_skip_impossible_states():
     table = np.array([[0.0, *[0.1] * 10, 0.0]])  # these tenths add up to less than 1
-    assert draw(table, np.array([0, 0]), np.array([0.0, 1 - 2.0**-53])).tolist() == [1, 10]
+    states = draw(table, np.array([0, 0]), np.array([0.0, 1 - 2.0**-53]))
+    assert table[0, states].tolist() == [0.1, 0.1]
+    assert states.tolist() == [1, 10]
 
 
 def test_more_states_than_a_byte_holds():
@@ -50,7 +54,12 @@ def test_bad_arguments(n, rng, message):
 
 
 def test_random_binary_tables_are_uniform_between_a_tenth_and_nine_tenths():
-    from scipy import stats
-
     network = refbn.load_network("[A][B][C][D][E][F][G][H][I][J|A:B:C:D:E:F:G:H:I]", rng=0)
     assert stats.kstest(network.tables["J"][..., 1].ravel(), "uniform", (0.1, 0.8)).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(("dirichlet", "states"), [(None, 3), (0.5, 2), (4, 3)])
+def test_other_tables_are_dirichlet(dirichlet, states):
+    first = Prior(dirichlet).draw((2000, states), np.random.default_rng(0))[:, 0]
+    a = dirichlet or 1
+    assert stats.kstest(first, "beta", (a, (states - 1) * a)).pvalue > 1e-3

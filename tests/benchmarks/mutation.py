@@ -71,7 +71,7 @@ def variants(node):
             yield inner
         case ast.Constant(value=bool(value)):
             yield ast.Constant(not value)
-        case ast.Constant(value=int(value) | float(value)):
+        case ast.Constant(value=int(value) | float(value)) if value + 1 != value:
             yield ast.Constant(value + 1)
         case ast.Name(id=name, ctx=ast.Load()) if name in OPPOSITES:
             yield changed(node, id=OPPOSITES[name])

@@ -29,9 +29,13 @@ def test_a_trace_by_hand(run, file):
         ["yes", "2", "of", "3", "0.500000", "0.666667"],  # (2 + 2 + 1/2) / 9
     ):
         assert line in words(out)
-    assert "0.17 from the MLE, in total variation: within the proven bound of 0.33" in " ".join(
-        out.split()
-    )
+    for sentence in (
+        "is 0.17 from the MLE",
+        "That is within the proven bound of 0.33.",
+        "gets its sink, -28.32",
+        "A row without wet loses the sharpness once.",
+    ):
+        assert sentence in " ".join(out.split())
 
 
 @pytest.mark.parametrize("kind", ["general", "paper", "any-graph"])
@@ -55,7 +59,11 @@ def test_all_the_rows_are_counted_though_few_are_listed(run, kind):
         (("--prior", 1), "from the posterior mean"),
         (("--target", "asia"), "kept nothing"),
         (("--model", "tree", "--target", "A"), "nothing to erase"),
-        (("--model", "general"), "Nothing is proven for trained weights"),
+        (("--model", "general"), "Nothing is proven for a trained model"),
+        (("--model", "general", "--sharpness", 5), "last scores are multiplied by 5"),
+        (("--construction", "any-graph"), "marks on its parents"),
+        (("--given", "bronc=no", "either=yes", "--sharpness", 2), "lets it outweigh the rows"),
+        (("--construction", "paper", "--sharpness", 0), "1 or more says little"),
     ],
 )
 def test_edge_cases_in_words_and_as_a_page(run, options, words):
@@ -72,7 +80,19 @@ def test_a_trained_model_on_a_table_with_other_names_and_order(run, file):
     rows = refbn.load_rows(graph, table)
     assert found["transformer"] == pytest.approx(model.predict(rows, rows[:1], "D")[0])
     assert (found["counts"], found["bound"], found["truth"]) == ([9, 0], None, None)
-    assert "leaves out the 1 row without" in " ".join(run(*options, "--target", "D")[1].split())
+    assert "leaves out 1 row without" in " ".join(run(*options, "--target", "D")[1].split())
+
+
+def test_a_trained_model_marks_the_cells_that_it_filled_and_keeps_the_rows_numbers(run, file):
+    table = file("A,B,C,D,E\n0,0,,0,0\n1,,1,1,0\n0,1,0,0,1\n")
+    options = "explain", "--model", "general", "--data", table, "--target", "D"
+    listed = json.loads(run(*options, "--json")[1])["listed"]
+    assert [(row["row"], row["filled"]) for row in listed] == [(2, ["B"]), (3, [])]
+    assert ["2", "1", "1*", "1", "1", "."] in words(run(*options)[1])
+
+
+def test_a_notice_is_given_once(run):
+    assert run("explain", "--model", "chain", "-n", 3000)[2].count("at most 1,000 rows") == 1
 
 
 def test_a_model_of_an_unknown_graph_is_compared_with_counting_on_the_real_one(run):
@@ -119,6 +139,7 @@ WIDE = "".join(f"[P{i}]" for i in range(11)) + f"[X|{':'.join(f'P{i}' for i in r
         (("--given", "bronk=yes"), "unknown variable 'bronk'; the nearest: 'bronc'"),
         (("--given", "bronc=Yess"), "unknown state 'Yess' of 'bronc'; the nearest: 'yes'"),
         (("--given", "bronc=1"), "there are: 'yes', 'no'"),
+        (("--given", "bronc=yes,either=no"), "put a space between"),
         (("--given", "bronc"), "VARIABLE=STATE"),
         (("--given", "bronc=yes", "--given", "bronc=no"), "two states for 'bronc'"),
         (("--target", "dysp", "--given", "dysp=no"), "is the target"),

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 import refbn
 from refbn import Graph, InputError, nn
 from refbn.bayes.tables import as_distribution
+from refbn.emulation.prompt import encode
+from refbn.emulation.transformer import prompt_for
 from tests.independent import exact_mle, exact_tv
 from tests.strategies import datasets, graphs, seeds
 
@@ -152,6 +154,8 @@ def test_the_papers_width():
         ({"epsilon": 0}, "epsilon"),
         ({"epsilon": float("nan")}, "epsilon"),
         ({"epsilon": 1e-15}, "float64 cannot deliver"),
+        ({"epsilon": 1.5}, "epsilon"),
+        ({"sharpness": 10**6 + 1}, "sharpness"),
         ({"prior": -1}, "prior"),
         ({"max_rows": -1}, "max_rows"),
         ({"sharpness": float("inf")}, "sharpness"),
@@ -201,5 +205,36 @@ def test_one_set_of_weights_serves_any_graph(data, graph, seed):
             exact, matches = exact_mle(other, rows, query, target)
             bound = told.bound(target, len(rows), matches)
             assert exact_tv(told.predict(rows, [query], target)[0], exact) <= bound <= 1e-12
+            assert exact_tv(told.predict_plain(rows, [query], target)[0], exact) <= 1e-12
     with pytest.raises(InputError, match="any-graph"):
         refbn.construct(graph).with_graph(graph)
+    with pytest.raises(InputError, match="the same variables and states"):
+        model.with_graph(Graph({**graph.states, "extra": ["x"]}))
+
+
+def test_a_network_is_not_a_graph():
+    with pytest.raises(InputError, match="use its .graph"):
+        refbn.construct(refbn.load_network("asia"))
+
+
+def test_the_tokens_by_hand():
+    graph, rows = refbn.load_graph("[B|A][A][C|B]"), np.array([[1, 0, -1]])
+    assert encode(graph, rows, "B", query=False).tolist() == [[0, 1, 1, 0, 0, 0, 1, 0, 0, 0]]
+    query = encode(graph, rows, "B", query=True, mark_parents=True)
+    assert query.tolist() == [[0, 0, 1, 0, 0, 0, 1, 0, 0, 1, 0, 1, 0]]
+
+
+@given(cases(), st.booleans())
+def test_the_stream_is_its_named_slices_and_block_1_works_in_zeros_and_ones(case, any_graph):
+    model, rows, queries, target = case
+    if any_graph:
+        model = refbn.construct(model.graph, kind="any-graph")
+    weights = model.weights
+    x = prompt_for(weights, model.graph, rows, queries, target) @ weights.read_in.weight
+    assert x.shape[1] == sum(part.stop - part.start for part in model.slices.values())
+    assert {*x.ravel()} <= {0, 1}
+    if model.kind != "paper":
+        gates, _ = nn.linear(weights.blocks[0].feed_forward.up, x)
+        assert gates.shape[1] == 2 * sum(model.graph.sizes) + 2 * len(model.graph.names)
+        assert {*nn.relu(gates)[0].ravel()} <= {0, 1}
+        assert {*weights.blocks[0].feed_forward.up.weight.data} <= {-1, 1}

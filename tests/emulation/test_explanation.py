@@ -103,8 +103,22 @@ def test_a_trained_model_has_no_bound_and_no_slices_and_its_scores_can_be_scaled
     assert exact_tv(found[0].counted, exact_mle(model.graph, rows, rows[1], "C")[0]) < 1e-15
     assert found[1].scores == pytest.approx(3 * found[0].scores, rel=1e-4, abs=1e-4)
     assert found[2].weights == pytest.approx(1 / 9)
-    with pytest.raises(InputError, match="sharpness"):
-        with_sharpness(model, -1)
+    assert found[0].listed.tolist() == list(range(1, 9))
+    for wrong in -1, 1e7:
+        with pytest.raises(InputError, match="sharpness"):
+            with_sharpness(model, wrong)
+
+
+def test_influences_on_a_trained_model_are_measured_from_its_own_query():
+    model = refbn.train(refbn.load_graph("[A][B][C|A]"), steps=20, width=8, heads=2)
+    rows = np.array([[0, 0, 0], [0, -1, 1], [1, 1, 1], [1, 0, 1], [1, 0, 1]])
+    queries = np.array([[0, 0, -1], [1, 0, -1], [0, 1, -1]])
+    own, *changed = explain(model, model.graph, rows, queries, "C", None)
+    assert np.argwhere(own.filled).tolist() == [[1, 1]]
+    assert exact_tv(changed[0].counted, [0, 1]) == 0
+    for found, other in zip(influences(own, rows).values(), changed, strict=True):
+        moved = abs(other.weights - own.weights).sum(axis=0).mean() / 2
+        assert found == pytest.approx((moved, abs(other.answer - own.answer).sum() / 2))
 
 
 def test_another_sharpness_keeps_a_constructions_other_settings():

@@ -50,6 +50,28 @@ def test_the_seed_that_sampled_the_prompt_does_not_replay_it():
     assert (new == rows).all(axis=1).mean() < 0.35  # chance is 0.2
 
 
+def test_each_seed_has_its_own_rows():
+    model = refbn.construct(refbn.load_graph("[A]"))
+    assert len({refbn.generate(model, [], 64, rng=seed).tobytes() for seed in range(60)}) == 60
+
+
+def test_a_large_table_is_asked_for_in_batches():
+    model, sizes = refbn.construct(refbn.load_graph("[A][B][C][D|A:B:C]")), []
+
+    def predict(self, rows, queries, target):
+        sizes.append(len(queries))
+        return np.ones((len(queries), 2))
+
+    for cells, expected in (13, [3, 3, 2]), (3, [1] * 8):
+        with (
+            mock.patch.object(generation, "MAX_QUERY_CELLS", cells),
+            mock.patch.object(refbn.Model, "predict", predict),
+        ):
+            refbn.emulate(model, [])
+        assert sizes[3:] == expected
+        sizes.clear()
+
+
 def test_progress_and_no_rows():
     model, calls = refbn.construct(refbn.load_graph("[A][B|A]")), []
     assert refbn.generate(model, [], 0, progress=lambda *call: calls.append(call)).shape == (0, 2)
@@ -69,10 +91,25 @@ def test_comparison_by_hand():
     assert (b.configurations, b.unseen_configurations, b.within_bound) == (2, 1, True)
 
 
+def test_comparison_takes_the_worst_configuration_and_counts_with_the_models_prior():
+    graph = refbn.Graph({"A": range(4), "B": range(4)}, {"B": ["A"]})
+    rows, calls = np.array([[0, 0]] * 9 + [[1, 1], [2, 0]]), []
+    model = refbn.construct(graph, prior=1, sharpness=5)
+    found = compare(model, rows, None, lambda *call: calls.append(call))
+    assert (found.counted, calls) == (refbn.fit(graph, rows, prior=1), [(1, 2), (2, 2)])
+    b, gaps = found.variables[1], abs(found.emulated.tables["B"] - found.counted.tables["B"])
+    assert (b.unseen_configurations, b.bound) == (1, model.bound("B", 11, 0))
+    assert b.tv_to_mle == pytest.approx(gaps.sum(axis=1).max() / 2)
+    b = compare(refbn.construct(graph, kind="paper", sharpness=5), rows[:9], None).variables[1]
+    assert b.bound == pytest.approx(2 * 10 * np.exp(-5) / 9)
+    a, _ = compare(refbn.construct(graph, kind="paper"), rows[:0], None).variables
+    assert (a.tv_to_mle, a.bound, a.within_bound) == (0, 0, True)
+
+
 def test_comparison_notices_broken_weights():
-    model = refbn.construct(refbn.load_graph("[A]"))
+    model = refbn.construct(refbn.load_graph("[B][A|B]"))  # right only where no row matches
     swapped = nn.Linear(model.weights.read_out.weight.toarray()[:, ::-1])
     broken = replace(model, weights=replace(model.weights, read_out=swapped))
-    (a,) = compare(broken, np.array([[0]]), None).variables
+    _, a = compare(broken, np.array([[0, 0]]), None).variables
     assert not a.within_bound
     assert a.tv_to_mle == pytest.approx(1)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import refbn
 from refbn import nn
-from refbn.emulation import shortcuts
+from refbn.emulation import merging, shortcuts
 from refbn.emulation.merging import merge
 from refbn.emulation.transformer import Weights
 from tests.nn.generators import blocks, linears
@@ -63,7 +63,7 @@ def test_merge(seed, n, width):
     assert len(distinct) == len(set(map(tuple, tokens)))
 
 
-@pytest.mark.parametrize("speaker", ["nothing", "value bias", "out bias", "post-norm"])
+@pytest.mark.parametrize("speaker", ["nothing", "value bias", "out bias", "post-norm", "sum"])
 def test_zero_value_weights_are_not_always_silence(speaker):
     rng, graph = np.random.default_rng(0), refbn.load_graph("[A][B|A]")
 
@@ -71,6 +71,8 @@ def test_zero_value_weights_are_not_always_silence(speaker):
         return nn.Linear(scale * rng.normal(size=(n_in, WIDTH)), np.ones(WIDTH) if bias else None)
 
     value, out = dense(scale=0, bias=speaker == "value bias"), dense(bias=speaker == "out bias")
+    if speaker == "sum":  # these weights add up to zero
+        value = nn.Linear(np.diag([1.0, -1.0, 2.0, -2.0]))
     first = nn.Block(
         nn.MultiHead(dense(), dense(), value, out),
         nn.FeedForward(dense(), dense()),
@@ -79,5 +81,29 @@ def test_zero_value_weights_are_not_always_silence(speaker):
     )
     last = nn.Block(nn.MultiHead(dense(), dense(), dense(), dense()), first.feed_forward)
     model = refbn.Model(graph, Weights(dense(7), (first, last), dense()))
+    assert shortcuts.silent_blocks(model.weights) == [first] * (speaker == "nothing")
     prompt = [[0, 1], [0, 1], [1, 0]], [[0, 0]], "B"
     assert model.predict(*prompt) == pytest.approx(model.predict_plain(*prompt), abs=1e-10)
+
+
+@pytest.mark.parametrize("kinds", [3, 4000])
+def test_merging_holds_few_tokens_at_once_and_sorts_each_a_few_times(kinds):
+    tokens, sorted_sizes = (np.arange(4000.0) % kinds)[:, None], []
+
+    def watched(some):
+        sorted_sizes.append(len(some))
+        return merge(some)
+
+    with mock.patch.object(merging, "merge", watched):
+        distinct, copies = merging.merge_all(iter(np.split(tokens, 400)), width=1)
+    assert (distinct[:, 0].tolist(), copies.sum()) == (list(range(kinds)), 4000)
+    assert max(sorted_sizes) <= 3 * kinds + 10
+    assert sum(sorted_sizes) <= 4 * len(tokens)
+
+
+def test_tokens_are_made_a_chunk_at_a_time():
+    model = refbn.construct(refbn.load_graph("[A][B|A]"))
+    chunks = shortcuts.after_silent_blocks(
+        model.weights, model.graph, "B", np.zeros((50_000, 2), int), query=False
+    )
+    assert 2**19 < max(chunk.nbytes for chunk in chunks) <= 2**20

@@ -16,8 +16,9 @@ from refbn.emulation.construction import Construction
 from refbn.emulation.explanation import Explanation
 from refbn.emulation.model import Model
 from refbn.progress import Progress
-from refbn.report.explanation import about_model
+from refbn.report import wording
 from refbn.report.page.layout import draw_graph
+from refbn.report.page.matrices import glossary
 from refbn.report.page.numbers import page_numbers
 from refbn.report.tables import describe_rows
 
@@ -37,9 +38,15 @@ def explore_page(
     data = {
         **page_numbers(model, start, sharpness, rows, truth, progress),
         "graph": draw_graph(start.graph),
-        "about": f"The prompt is {describe_rows(rows)} {origin}. {about_model(start)}",
+        "about": f"The prompt is {describe_rows(rows)} {origin}. {wording.weights(model)}",
         "trained": not isinstance(model, Construction),
-        "counting": "posterior mean" if isinstance(model, Construction) and model.prior else "MLE",
+        "counting": wording.counting(model),
+        "words": {
+            "answer": wording.answer(model),
+            "distance": wording.DISTANCE,
+            "filled": wording.FILLED,
+        },
+        "glossary": glossary(model),
         "blocks": len(model.weights.blocks),
     }
     script, style = '"use strict";\n' + "\n".join(map(_read, SCRIPTS)), _read("page.css")

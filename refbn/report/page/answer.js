@@ -21,15 +21,12 @@ function drawAnswer(view) {
       sources.map(([kind, , values]) => html("td", { class: kind }, values[k].toFixed(4),
         html("div", { class: "track" }, bar(values[k]))))))));
 
-  const promise = level.bound !== null ? `The proof allows ${brief(level.bound, 2)}.`
-    : data.trained ? "Nothing is proven for trained weights, which aim at the truth."
-    : "The paper's construction promises nothing here.";
   byId("verdict").textContent = [
-    query.matches ? "" : "No row matches, so counting gives the uniform distribution.",
-    `The transformer is ${brief(level.distance, 2)} from the ${data.counting}, in total variation.`,
-    promise,
+    `The transformer is ${brief(level.distance, 2)} from the ${data.counting}, ${data.words.distance}.`,
+    level.bound === null ? "" : `The proof allows ${brief(level.bound, 2)}.`,
+    data.pool[level.caveats],
     query.truth === null ? "The rows came from a table, so the truth is not known." : "",
-  ].join(" ").trim();
+  ].filter(Boolean).join(" ");
   drawCurve(view, sources);
 }
 
@@ -39,7 +36,7 @@ function drawCurve({ variable, query, position }, sources) {
   const x = (i) => left + 6 + ((right - left - 12) * i) / (data.levels.length - 1);
   const y = (p) => bottom - (bottom - top) * Math.min(Math.max(p, 0), 1);
   const curve = query.levels.map((level, i) => [x(i), y(data.pool[level.answer][k])]);
-  const title = `P(${cut(variable.name, 18)} = ${cut(variable.states[k], 18)}) along the slider`;
+  const title = `P(${cut(variable.name, 12)} = ${cut(variable.states[k], 10)}) at each stop of the slider`;
   const drawn = (kind, values) => kind === "transformer"
     ? [svg("path", { class: "line", d: `M${curve.join("L")}` }),
       svg("circle", { class: "solid", cx: curve[position][0], cy: curve[position][1], r: 5 })]

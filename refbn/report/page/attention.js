@@ -3,6 +3,7 @@
 function drawAttention({ target, variable, shown, query, level, head }) {
   const cells = data.pool[query.cells];
   const kept = level.kept === null ? cells : data.pool[level.kept];
+  const filled = data.pool[query.filled];
   const scores = data.pool[level.scores[head]];
   const weights = data.pool[level.weights[head]]; // the rows, the query, then the two unlisted groups
   const last = query.rows.length;
@@ -14,7 +15,7 @@ function drawAttention({ target, variable, shown, query, level, head }) {
     const state = cells[token][i];
     const text = state >= 0 ? data.variables[column].states[state] : token === last && column === target ? "?" : "·";
     const erased = column !== target && kept[token][i] !== state;
-    return html("td", { class: `${isFamily(column) ? "" : "other"} ${erased ? "erased" : ""}`, title: text }, text);
+    return html("td", { class: `${isFamily(column) ? "" : "other"} ${erased ? "erased" : ""}`, title: text }, text, filled[token]?.[i] ? "*" : null);
   });
   const line = (label, kind, middle, score, weight, share) => html("tr", { class: kind },
     html("th", { scope: "row" }, label),
@@ -51,10 +52,10 @@ function drawAttention({ target, variable, shown, query, level, head }) {
   });
   table.classList.toggle("tight", !fits());
   byId("attention-note").textContent = [
-    data.trained
-      ? `In block ${data.blocks} the query scores every token, by weights that it learned.`
-      : "Block 1 erases the other variables. In block 2, each parent that agrees with the query adds the sharpness to a row's score.",
-    "Softmax turns scores into weights. ✓ marks the rows that counting uses.",
+    level.kept === null ? "" : "Block 1 erases the other variables.",
+    data.pool[level.scoring],
+    "✓ marks the rows that counting uses.",
+    filled.flat().includes(true) ? data.words.filled : "",
     hidden ? `The model also reads the ${plural(hidden, "variable")} left out here.` : "",
-  ].join(" ");
+  ].filter(Boolean).join(" ");
 }

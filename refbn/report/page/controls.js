@@ -20,6 +20,7 @@ function draw() {
   drawAttention(view);
   drawAnswer(view);
   drawMatrices(view);
+  for (const frame of document.querySelectorAll(".scroll")) frame.classList.toggle("more", frame.scrollWidth > frame.clientWidth + 1);
 }
 
 // Without a query, it starts from the parents that the most rows have.
@@ -41,6 +42,8 @@ function chooseTarget(target, query) {
 function start() {
   const { target, query, level } = data.start;
   const heads = data.targets[target].cases[0].levels[0].scores.map((_, head) => String(head + 1));
+  fill(byId("glossary"), {}, data.glossary.map(([name, meaning]) => html("div", {}, html("dt", {}, name), html("dd", {}, meaning))));
+  byId("answer-note").textContent = data.words.answer;
   byId("about").textContent = data.about;
   document.querySelector("main").classList.toggle("big-graph", data.graph.width > 600 || data.graph.height > 260);
   fill(byId("target"), {}, options(data.variables.map(({ name }) => name)));

@@ -33,6 +33,20 @@ NOTES = {
 }
 NOTES["any-graph"] = NOTES["general"] | {"1 up": "No edge is here: the prompt has them."}
 
+SLICES = {
+    "values": "Each variable's state, one-hot.",
+    "target": "Marks the variable to predict.",
+    "flag": "1 in the query.",
+    "parents": "Marks the target's parents.",
+    "sink": "Added to a token's score when the query looks at it.",
+    "label": "What the token votes for.",
+    "answer": "The weighted mean of the votes.",
+    "erase": "A gate: this value is on, and is not one to keep.",
+    "own": "A gate: this value is on, and is the target's.",
+    "asking": "A gate: this is the query, and this variable is the target.",
+    "lacking": "A gate: this variable is the target, and the row has no value for it.",
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
@@ -62,6 +76,11 @@ def matrices(model: Model) -> Iterator[Matrix]:
                 note = notes.get(f"{number} {name}", "")
                 yield Matrix(f"Block {number}: {name}, {symbol}", note, layer, reads, writes)
     yield Matrix("Read-out", notes.get("read-out", ""), model.weights.read_out, "stream", "states")
+
+
+def glossary(model: Model) -> list[tuple[str, str]]:
+    used = {name for axis in axes(model).values() for name, _ in axis}
+    return [(name, meaning) for name, meaning in SLICES.items() if name in used]
 
 
 def axes(model: Model) -> dict[str, Axis]:

@@ -61,9 +61,9 @@ function drawMatrix(holder, number, down, across, what) {
 
   // The frame is made once, so that it keeps its focus and its scroll when the picture changes.
   if (!holder.firstChild) {
-    holder.append(html("div", { class: "scroll", tabindex: 0, role: "application" }), html("p", { class: "reading", "aria-live": "polite" }));
+    holder.append(html("p", { class: "reading", "aria-live": "polite" }), html("div", { class: "scroll", tabindex: 0, role: "application" }));
   }
-  const [frame, reading] = holder.children;
+  const [reading, frame] = holder.children;
   frame.setAttribute("aria-label", `${what}. The arrow keys read its cells.`);
   frame.replaceChildren(picture);
   reading.textContent = `${rows.length} × ${x.entries.length}; the largest magnitude is ${brief(largest, 4)}.`;

@@ -20,6 +20,7 @@ from refbn.emulation.questions import complete_query
 from refbn.errors import InputError, notify
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps
+from refbn.report import wording
 from refbn.report.explanation import shown_variables
 from refbn.report.page.matrices import axes, matrices
 
@@ -128,6 +129,8 @@ def _case(by_level: Sequence[Explanation], pool: Pool) -> dict[str, Any]:
             "weights": [
                 pool.add(_rounded(h)) for h in np.vstack([e.weights, e.unlisted_weights]).T
             ],
+            "scoring": pool.add(wording.scores(e)),
+            "caveats": pool.add(wording.caveats(e)),
             "answer": pool.add(_rounded(e.answer)),
             "distance": _rounded([e.distance])[0],
             "bound": _rounded([e.bound])[0] if math.isfinite(e.bound) else None,
@@ -138,6 +141,7 @@ def _case(by_level: Sequence[Explanation], pool: Pool) -> dict[str, Any]:
         "matching": e.matching.tolist(),
         "unlisted": e.unlisted,
         "cells": pool.add(e.cells[:, shown].tolist()),
+        "filled": pool.add(e.filled[:, shown].tolist()),
         "prompt": pool.add_matrix(e.prompt),
         "counts": e.counts.tolist(),
         "matches": int(e.counts.sum()),
@@ -170,11 +174,14 @@ def _targets(graph: Graph, first: str) -> list[str]:
 def _require_room(model: Model) -> None:
     states = sum(model.graph.sizes)
     weights = sum(array.size for array in nn.named_arrays(model.weights).values())
-    if states > MAX_STATES or weights > MAX_WEIGHTS:
-        raise InputError(
-            f"this is too large for a page: it has {states:,} states in all and {weights:,} "
-            f"weights, and the limits are {MAX_STATES:,} and {MAX_WEIGHTS:,}; leave out --html"
-        )
+    for what, size, limit in (
+        ("states in all", states, MAX_STATES),
+        ("weights", weights, MAX_WEIGHTS),
+    ):
+        if size > limit:
+            raise InputError(
+                f"this has {size:,} {what}, and a page holds at most {limit:,}; leave out --html"
+            )
 
 
 def _dense(layer: nn.Linear) -> Array:

@@ -81,6 +81,11 @@ def test_causal_outputs_ignore_the_future(data, now):
     assert np.array_equal(y[:now], other[:now])
 
 
+def test_log_softmax_of_one_entry_and_of_a_fully_masked_row():
+    scores = np.array([[3.0, -np.inf], [-np.inf, -np.inf]])
+    assert nn.log_softmax(scores)[0].tolist() == [[0, -np.inf], [-np.inf, -np.inf]]
+
+
 def test_masks_by_hand():
     assert nn.causal_mask(2, 3).tolist() == [[1, 0, 0], [1, 1, 0]]
     assert nn.causal_mask(2, 3, align="bottom-right").tolist() == [[1, 1, 0], [1, 1, 1]]

@@ -48,6 +48,19 @@ def test_blocked_with_extreme_scores_and_a_masked_first_tile(level):
     assert_same_layer(blocked, partial(nn.attention, **options), arrays)
 
 
+def test_blocked_gives_each_row_its_own_peak():
+    arrays = np.random.default_rng(0).normal(size=(3, 3, 2))
+    options = {"bias": np.array([[-1e4], [0], [1e300]])}
+    assert_same_layer(
+        partial(nn.blocked_attention, **options), partial(nn.attention, **options), arrays
+    )
+
+
+def test_linear_attention_is_not_causal_unless_asked():
+    q = np.zeros((2, 1))
+    assert nn.linear_attention(q, q, np.eye(2))[0].tolist() == [[0.5, 0.5]] * 2
+
+
 @given(normals(3, 2, 13, 2), st.integers(0, 14), st.integers(0, 14), st.integers(1, 6))
 def test_windowed_equals_a_dense_band(arrays, left, right, tile):
     band = np.triu(np.tril(np.ones((13, 13), dtype=bool), right), -left)
@@ -89,6 +102,8 @@ def test_linformer(data, batch, length, rank, width):
     q, k, v = (data.draw(normals(*batch, n, width)) for n in (3, length, length))
     weights = special.softmax(q @ (p.keys @ k).mT / np.sqrt(width), axis=-1)
     assert nn.linformer_attention(p, q, k, v)[0] == pytest.approx(weights @ p.values @ v)
+    unscaled = special.softmax(q @ (p.keys @ k).mT, axis=-1) @ p.values @ v
+    assert nn.linformer_attention(p, q, k, v, scale=1)[0] == pytest.approx(unscaled)
     check_layer(nn.linformer_attention, p, q, k, v)
 
 
@@ -128,6 +143,18 @@ X, LONGER = np.ones((4, 2)), np.ones((5, 2))
         (lambda: nn.linear_attention(X, LONGER, LONGER, causal=True), r"q \(4, 2\), k \(5, 2\)"),
         (lambda: nn.linear_attention(X, X, X, valid=np.ones((4, 4), bool)), r"to \(4,\)"),
         (lambda: nn.windowed_attention(X, X, X), "needs window"),
+        (lambda: nn.windowed_attention(X, X, X, window=(1, 1), tile=0), "tile"),
+        (lambda: nn.linear_attention(X, X, X, tile=0), "tile"),
+        (lambda: nn.linear_attention(X, X, LONGER), r"v \(5, 2\)"),
+        (lambda: nn.linformer_attention(nn.init_linformer(4, 3), X, X, LONGER), r"v \(5, 2\)"),
+        (lambda: nn.attention_weights(X, X.T), r"k \(2, 4\)"),
+        (lambda: nn.split_heads(X, 0), "the number of heads"),
+        (lambda: nn.concat_heads(X), r"\(..., H, T, K\), not \(4, 2\)"),
+        (lambda: nn.grouped_attention(X[None], X, X), "key heads"),
+        (
+            lambda: nn.additive_attention(nn.Additive(*[nn.Linear(np.eye(2))] * 3), X, X, X),
+            r"\(hidden, 1\): \(2, 2\)",
+        ),
         (lambda: nn.blocked_attention(X, X, LONGER), r"v \(5, 2\)"),
         (lambda: nn.blocked_attention(X, X, X, tile=0), "tile"),
         (lambda: nn.additive_attention(nn.init_additive(2, 2, 3), X[None], X, X), "batch axes"),

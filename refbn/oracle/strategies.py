@@ -37,7 +37,13 @@ def attention_cases(
     Each of `options` is on or off. The other settings are those of check_attention.
     """
     kind = default_kind(precision(dtype), {"options": options, **settings})
-    return _built(lambda pick, _: kind.build(pick), first=("form", "keys", "lengths", "queries"))
+
+    def build(pick: Picker, _: st.DrawFn) -> Case | None:
+        for option in OPTIONS:  # even odds, or Hypothesis would hardly ever draw them all together
+            pick(option, (False, True))
+        return kind.build(pick)
+
+    return _built(build, first=("form", "keys", "lengths", "queries"))
 
 
 def masks(shape: Sequence[int], *, broadcast: bool = True) -> st.SearchStrategy[Mask]:

@@ -44,7 +44,9 @@ def answer(model: Model) -> str:
             "variables. A parent that agrees cancels. One that does not spills into the answer, "
             "which then need not be a distribution."
         )
-    return "The answer is the weighted mean of the labels."
+    return (
+        "The answer is the weighted mean of the labels, which hold each row's state of the target."
+    )
 
 
 def caveats(e: Explanation) -> str:

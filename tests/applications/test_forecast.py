@@ -41,15 +41,26 @@ def test_nothing_later_changes_an_earlier_prediction(row, use_raw, window, seed)
     texts = [
         "Acme soars anew" if new else old for old, new in zip(HEADLINES.texts, unknown, strict=True)
     ]
-    more = Headlines(
-        np.append(HEADLINES.known_from, c.times[row + 1] + np.timedelta64(1, "h")),
-        [*texts, "Acme wins"],
+    # Both runs get one more headline, so that they pad alike and so round alike.
+    last, soon = (
+        np.append(HEADLINES.known_from, c.times[at] + np.timedelta64(1, "h"))
+        for at in (-1, row + 1)
     )
     options = Options(context=8, window=window, steps=2, ensemble=1, raw=use_raw)
-    before, after = compare(c, HEADLINES, options), compare(changed, more, options)
+    before = compare(c, Headlines(last, [*HEADLINES.texts, "Acme loses"]), options)
+    after = compare(changed, Headlines(soon, [*texts, "Acme wins"]), options)
     for name, said in before.quantiles.items():
-        np.testing.assert_allclose(after.quantiles[name][: row + 1], said[: row + 1], 1e-5, 1e-7)
+        np.testing.assert_array_equal(after.quantiles[name][: row + 1], said[: row + 1])
         assert name == "unconditional" or (after.quantiles[name][row + 1] != said[row + 1]).any()
+
+
+def test_the_padding_for_a_busier_day_changes_no_answer():
+    rng, news = np.random.default_rng(0), news_for(HEADLINES, CANDLES, 100)
+    p = nn.as_dtype(model.initial(ranked(CANDLES, 100), news, False, rng), np.float64)
+    x = rng.normal(size=(N, model.WIDTH))
+    padded = np.pad(news.visible, [(0, 0), (0, 3)], constant_values=-1)
+    plain, wide = (model.ask_news(p, news, v, x, nn.attention)[0] for v in (news.visible, padded))
+    np.testing.assert_allclose(wide, plain, rtol=0, atol=1e-14)
 
 
 def test_a_headline_is_seen_only_by_forecasts_of_later_candles():

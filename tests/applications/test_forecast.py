@@ -22,6 +22,7 @@ N = 200
 CANDLES, HEADLINES = planted_news(N, np.random.default_rng(0))
 
 
+@pytest.mark.slow
 @settings(max_examples=8, phases=[Phase.generate])  # shrinking would train for minutes
 @given(st.integers(split(N)[1], N - 2), st.booleans(), st.sampled_from([None, 3]), seeds)
 def test_nothing_later_changes_an_earlier_prediction(row, use_raw, window, seed):

@@ -21,6 +21,7 @@ REDUCED = {
 
 
 @pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.slow
 def test_a_reduced_study_holds(name, tmp_path):
     finding = study(name, **REDUCED[name])
     assert [check for check in finding.checks if not check.holds] == []

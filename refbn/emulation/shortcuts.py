@@ -20,7 +20,6 @@ from refbn.bayes.rows import Rows
 from refbn.emulation.merging import merge, merge_all, merged_blocks
 from refbn.emulation.prompt import encode
 from refbn.emulation.transformer import Weights
-from refbn.nn.block_tail import add_feed_forward
 from refbn.nn.layer import Array
 
 CHUNK_CELLS = 2**17  # tokens are made about a megabyte at a time, which stays in the cache
@@ -58,7 +57,7 @@ def after_silent_blocks(
         prompt = encode(graph, chunk, target, query=query, mark_parents=weights.reads_parents)
         x, _ = nn.linear(weights.read_in, prompt)
         for block in silent:
-            x, _ = add_feed_forward(block, x)
+            x = nn.block(block, x[:, None])[0][:, 0]
         yield x
 
 

@@ -9,6 +9,7 @@ from refbn.nn.cache import CachedDecoder
 from refbn.nn.decoding import beam_search, greedy_decode, sample_decode
 from refbn.nn.dropout import dropout, dropper
 from refbn.nn.embedding import embed
+from refbn.nn.encoder_decoder import decoder, encoder
 from refbn.nn.feed_forward import FeedForward, feed_forward
 from refbn.nn.gradient_check import check_gradients
 from refbn.nn.initial import (
@@ -37,9 +38,10 @@ from refbn.nn.multi_head import (
 from refbn.nn.norms import LayerNorm, RMSNorm, layer_norm, rms_norm
 from refbn.nn.optimisers import AdamState, adamw, clip_gradients, orthogonalise, sgd
 from refbn.nn.positions import rotary, sinusoids, with_rotary
+from refbn.nn.recorder import Recorder
 from refbn.nn.schedules import cosine_schedule, inverse_sqrt_schedule
 from refbn.nn.softmax import log_softmax, softmax
-from refbn.nn.stack import Stack, decoder, encoder, stack
+from refbn.nn.stack import Stack, stack
 from refbn.nn.transformer import Transformer, transformer
 from refbn.nn.tree import as_dtype, map_arrays, named_arrays, with_arrays
 
@@ -55,6 +57,7 @@ __all__ = [
     "Linformer",
     "MultiHead",
     "RMSNorm",
+    "Recorder",
     "Stack",
     "Transformer",
     "adamw",

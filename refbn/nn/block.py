@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from refbn.errors import InputError
 from refbn.nn.attention import Attend, attention
@@ -24,34 +23,6 @@ class Block:
     norm_first: bool = True  # False is the original Transformer's post-norm
 
 
-def residual(
-    sublayer: Callable[[Array], Output[tuple[Any, ...]]],
-    norm: Norm,
-    x: Array,
-    *,
-    norm_first: bool = True,
-    drop: Elementwise = identity,
-) -> Output[tuple[Any, ...]]:
-    """y = x + sublayer(norm(x)) with the norm first, or else norm(x + sublayer(x)).
-
-    The sublayer's backward gives (d_parameters, dx, ...). This one's puts d_norm second.
-    """
-    inner, back_before = normalise(norm if norm_first else None, x)
-    update, back_sublayer = sublayer(inner)
-    if update.shape != x.shape:
-        raise InputError(f"a sublayer turned shape {x.shape} into {update.shape}; they must add")
-    kept, back_drop = drop(update)
-    y, back_after = normalise(None if norm_first else norm, x + kept)
-
-    def backward(dy: Array) -> tuple[Any, ...]:
-        d_after, d_sum = back_after(dy)
-        d_parameters, d_inner, *rest = back_sublayer(back_drop(d_sum))
-        d_before, d_branch = back_before(d_inner)
-        return d_parameters, d_before if norm_first else d_after, d_sum + d_branch, *rest
-
-    return y, backward
-
-
 @layer
 def block(
     p: Block,
@@ -62,29 +33,75 @@ def block(
     cross_attend: Attend = attention,
     drop: Elementwise = identity,
 ) -> Output[tuple[Any, ...]]:
-    """x += self_attention(x);  x += multi_head(x, memory), if any;  x += feed_forward(x).
+    """x = x + self_attention(x),  x = x + feed_forward(x).  (..., T, D) -> same
 
-    x (..., T, D), memory (..., S, any width) -> (..., T, D)
-    A memory is an encoder's output. backward gives (d_block, dx), and d_memory if there is one.
+    Norms stand before each sublayer or after each sum. Between the two sums, a decoder attends to
+    a memory (..., S, any width). backward gives (d_block, dx), and d_memory if there is a memory.
     """
     if (p.cross is None) != (memory is None):
         raise InputError("a block takes a memory if, and only if, it has cross-attention")
-    add = partial(residual, norm_first=p.norm_first, drop=drop)
-    look = partial(self_attention, p.attention, attend=attend)
-    x, back_self = add(look, p.attention_norm, x)  # x + look(x)
-    back_cross = None
-    if p.cross is not None and memory is not None:
-        read_memory = partial(multi_head, p.cross, source=memory, attend=cross_attend)
-        x, back_cross = add(read_memory, p.cross_norm, x)
-    x, back_feed = add(partial(feed_forward, p.feed_forward), p.feed_forward_norm, x)
+    pre, post = pre_and_post_norms(p)
 
-    def backward(dy: Array) -> tuple[Any, ...]:
+    y, back_self = sublayer(self_attention, p.attention, x, pre.attention, drop, attend=attend)
+    x, back_self_sum = normalise(post.attention, x + y)
+
+    if p.cross is not None:
+        y, back_cross = sublayer(
+            multi_head, p.cross, x, pre.cross, drop, source=memory, attend=cross_attend
+        )
+        x, back_cross_sum = normalise(post.cross, x + y)
+
+    y, back_feed = sublayer(feed_forward, p.feed_forward, x, pre.feed_forward, drop)
+    x, back_feed_sum = normalise(post.feed_forward, x + y)
+
+    def backward(dx: Array) -> tuple[Any, ...]:
         d: dict[str, Any] = {}
         d_memory: list[Array] = []
-        d["feed_forward"], d["feed_forward_norm"], dx = back_feed(dy)
-        if back_cross is not None:
-            d["cross"], d["cross_norm"], dx, *d_memory = back_cross(dx)
-        d["attention"], d["attention_norm"], dx = back_self(dx)
+        d["feed_forward"], d["feed_forward_norm"], dx = back_residual(back_feed, back_feed_sum, dx)
+        if p.cross is not None:
+            d["cross"], d["cross_norm"], dx, *d_memory = back_residual(
+                back_cross, back_cross_sum, dx
+            )
+        d["attention"], d["attention_norm"], dx = back_residual(back_self, back_self_sum, dx)
         return replace(p, **d), dx, *d_memory
 
     return x, backward
+
+
+def sublayer(
+    f: Callable[..., Any], p: Any, x: Array, norm: Norm, drop: Elementwise, **options: Any
+) -> Output[tuple[Any, ...]]:
+    """y = drop(f(p, norm(x))).  backward gives (d_p, d_norm, dx), and whatever else f's gives."""
+    normalised, back_norm = normalise(norm, x)
+    update, back_f = f(p, normalised, **options)
+    require_addable(x, update)
+    y, back_drop = drop(update)
+
+    def backward(dy: Array) -> tuple[Any, ...]:
+        d_p, d_normalised, *rest = back_f(back_drop(dy))
+        return d_p, *back_norm(d_normalised), *rest
+
+    return y, backward
+
+
+def back_residual(back_sublayer: Any, back_post_norm: Any, dy: Array) -> tuple[Any, ...]:
+    """Back through y = post_norm(x + sublayer(x)). x is used twice, so its gradients add."""
+    d_post_norm, d_sum = back_post_norm(dy)
+    d_p, d_pre_norm, through_sublayer, *rest = back_sublayer(d_sum)
+    return d_p, d_pre_norm or d_post_norm, d_sum + through_sublayer, *rest
+
+
+class Norms(NamedTuple):
+    attention: Norm = None
+    cross: Norm = None
+    feed_forward: Norm = None
+
+
+def pre_and_post_norms(p: Block) -> tuple[Norms, Norms]:
+    norms = Norms(p.attention_norm, p.cross_norm, p.feed_forward_norm)
+    return (norms, Norms()) if p.norm_first else (Norms(), norms)
+
+
+def require_addable(x: Array, update: Array) -> None:
+    if update.shape != x.shape:
+        raise InputError(f"a sublayer turned shape {x.shape} into {update.shape}; they must add")

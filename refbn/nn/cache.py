@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from refbn.errors import InputError
 from refbn.nn.attention import Options, attention
+from refbn.nn.encoder_decoder import hide_padding
 from refbn.nn.layer import Array, Mask, Output, identity
-from refbn.nn.stack import hide_padding
 from refbn.nn.transformer import Transformer, decode, encode
 
 
@@ -41,7 +41,7 @@ class CachedDecoder:
         self, p: Transformer, *, source: ArrayLike | None = None, source_valid: Mask | None = None
     ) -> None:
         self._p, self._length = p, 0
-        self._memory, _ = encode(p, source, source_valid, identity)
+        self._memory, _ = encode(p, source, source_valid, identity, gradients=False)
         self._mask = hide_padding(source_valid, self._memory)
         if self._mask is not None and self._memory is not None:  # a row each, for select
             batch, length = self._memory.shape[:-2], self._memory.shape[-2]
@@ -57,7 +57,9 @@ class CachedDecoder:
             raise InputError(f"tokens must have shape ({batch}, n) with n >= 1, not {shape}")
         attend = [partial(cache, causal=True, align="bottom-right") for cache in self._own]
         cross = [partial(cache, mask=self._mask) for cache in self._cross]
-        logits, _ = decode(self._p, tokens, self._memory, self._length, attend, cross, identity)
+        logits, _ = decode(
+            self._p, tokens, self._memory, self._length, attend, cross, identity, gradients=False
+        )
         self._length += shape[1]
         if self._memory is not None:  # its keys and values are cached now, and it has no new ones
             self._memory = self._memory[:, :0]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from refbn.errors import InputError
-from refbn.nn.layer import Array, Output, layer, unbroadcast
+from refbn.nn.broadcasting import unbroadcast
+from refbn.nn.layer import Array, Output, layer
 
 
 @dataclass(frozen=True, eq=False)

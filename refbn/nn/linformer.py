@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from refbn.errors import InputError
 from refbn.nn.attention import attention, require_shapes
-from refbn.nn.layer import Array, Output, layer, unbroadcast
+from refbn.nn.broadcasting import unbroadcast
+from refbn.nn.layer import Array, Output, layer
 
 
 @dataclass(frozen=True, eq=False)

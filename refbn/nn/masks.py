@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refbn.errors import InputError, require_count
-from refbn.nn.layer import Array, Mask, Output, require_broadcast, unbroadcast
+from refbn.nn.broadcasting import require_broadcast, unbroadcast
+from refbn.nn.layer import Array, Mask, Output
 
 Align: TypeAlias = Literal["top-left", "bottom-right"]
 Window: TypeAlias = tuple[int | None, int | None]  # (left, right), inclusive; None is no limit

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from refbn.errors import InputError
-from refbn.nn.layer import Array, Output, layer, unbroadcast
+from refbn.nn.broadcasting import unbroadcast
+from refbn.nn.layer import Array, Output, layer
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from refbn.errors import InputError, require_count, require_number
+from refbn.nn.attend import with_mask
 from refbn.nn.attention import Attend
-from refbn.nn.layer import Array, Output, layer, require_broadcast
+from refbn.nn.broadcasting import require_broadcast
+from refbn.nn.layer import Array, Mask, Output, layer
 
 
 def angles(positions: ArrayLike, width: int, base: float) -> Array:
@@ -68,10 +70,12 @@ def with_rotary(
 ) -> Attend:
     """Self-attention that first turns its queries and keys by their positions."""
 
-    def attend_turned(q: Array, k: Array, v: Array) -> Output[tuple[Array, ...]]:
+    def attend_turned(
+        q: Array, k: Array, v: Array, mask: Mask | None = None
+    ) -> Output[tuple[Array, ...]]:
         turned_q, back_q = rotary(q, positions, base=base, interleaved=interleaved)
         turned_k, back_k = rotary(k, positions, base=base, interleaved=interleaved)
-        y, back_attend = attend(turned_q, turned_k, v)
+        y, back_attend = with_mask(attend, mask)(turned_q, turned_k, v)
 
         def backward(dy: Array) -> tuple[Array, ...]:
             dq, dk, *rest = back_attend(dy)

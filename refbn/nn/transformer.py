@@ -1,6 +1,6 @@
 """Tokens to logits: the model of Vaswani et al., figure 1, or its decoder alone, as in GPT."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -10,11 +10,13 @@ from numpy.typing import ArrayLike
 
 from refbn.errors import InputError, listing
 from refbn.nn.attention import Attend, attention
+from refbn.nn.broadcasting import unbroadcast
 from refbn.nn.embedding import embed
-from refbn.nn.layer import Array, Elementwise, Mask, Output, identity, layer, unbroadcast
+from refbn.nn.encoder_decoder import hide_padding
+from refbn.nn.layer import Array, Elementwise, Mask, Output, identity, layer
 from refbn.nn.linear import Linear, linear
 from refbn.nn.positions import sinusoids, with_rotary
-from refbn.nn.stack import Stack, hide_padding, stack
+from refbn.nn.stack import Stack, stack
 
 POSITIONS = ("sinusoidal", "learned", "rotary", "none")
 
@@ -63,17 +65,23 @@ def transformer(
 
 
 def encode(
-    p: Transformer, source: ArrayLike | None, valid: Mask | None, drop: Elementwise
-) -> tuple[Array | None, Any]:
+    p: Transformer,
+    source: ArrayLike | None,
+    valid: Mask | None,
+    drop: Elementwise,
+    gradients: bool = True,
+) -> tuple[Array | None, Callable[..., Shares]]:
     """source (..., S) -> memory (..., S, D), which is None for a decoder alone."""
     if (p.encoder is None) != (source is None):
         raise InputError("a Transformer takes a source if, and only if, it has an encoder")
     if p.encoder is None or source is None:
-        return None, list
+        return None, _no_shares
     field = "embedding" if p.source_embedding is None else "source_embedding"
     x, back_read = _read(p, field, source, 0, drop)
-    attend = _positioned(p, partial(attention, mask=hide_padding(valid, x)), 0, x)
-    memory, back_stack = stack(p.encoder, x, attend=attend, drop=drop)
+    attend, mask = _positioned(p, attention, 0, x), hide_padding(valid, x)
+    memory, back_stack = stack(
+        p.encoder, x, mask=mask, attend=attend, drop=drop, gradients=gradients
+    )
 
     def backward(d_memory: Array) -> Shares:
         d_encoder, dx = back_stack(d_memory)
@@ -90,11 +98,20 @@ def decode(
     attend: Sequence[Attend],
     cross_attend: Attend | Sequence[Attend],
     drop: Elementwise,
+    gradients: bool = True,
 ) -> Output[tuple[Any, ...]]:
     """tokens (..., T), the first at position `start` -> logits (..., T, vocabulary)"""
     x, back_read = _read(p, "embedding", tokens, start, drop)
     attend = [_positioned(p, each, start, x) for each in attend]
-    y, back_stack = stack(p.decoder, x, memory, attend=attend, cross_attend=cross_attend, drop=drop)
+    y, back_stack = stack(
+        p.decoder,
+        x,
+        memory,
+        attend=attend,
+        cross_attend=cross_attend,
+        drop=drop,
+        gradients=gradients,
+    )
     logits, back_output = linear(p.output or Linear(p.embedding.T), y)
 
     def backward(d_logits: Array) -> tuple[Any, ...]:
@@ -104,6 +121,11 @@ def decode(
         return [output, ("decoder", d_decoder), *back_read(dx)], *d_memory
 
     return logits, backward
+
+
+def _no_shares() -> Shares:
+    """The backward pass of an encoder that is not there."""
+    return []
 
 
 def _read(

@@ -8,7 +8,8 @@ import numpy as np
 
 from refbn import nn
 from refbn.errors import require_number
-from refbn.nn.layer import Array, Output, unbroadcast
+from refbn.nn.broadcasting import unbroadcast
+from refbn.nn.layer import Array, Output
 from refbn.oracle.arrays import LAYOUTS, LENGTHS, length_regime, numbers, stored
 from refbn.oracle.choices import Picker
 from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake

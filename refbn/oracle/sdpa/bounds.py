@@ -9,7 +9,8 @@ import numpy as np
 
 from refbn import nn
 from refbn.nn.attention import score_scale
-from refbn.nn.layer import Array, unbroadcast
+from refbn.nn.broadcasting import unbroadcast
+from refbn.nn.layer import Array
 from refbn.nn.softmax import row_peak
 from refbn.oracle.kind import Case, Expected
 from refbn.oracle.precision import SAFETY, Precision

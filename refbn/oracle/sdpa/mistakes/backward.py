@@ -6,7 +6,7 @@ import numpy as np
 
 from refbn import nn
 from refbn.nn.attention import score_scale
-from refbn.nn.layer import unbroadcast
+from refbn.nn.broadcasting import unbroadcast
 from refbn.oracle.kind import UNPREDICTABLE, Case, Mistake, Results
 from refbn.oracle.sdpa.mistakes.parts import empty, scores
 from refbn.oracle.sdpa.reference import per_head, restricted, sum_groups

@@ -1,0 +1,41 @@
+"""An encoder and a decoder are stacks that differ only in what their attention may see."""
+
+from functools import partial
+from typing import Any
+
+from refbn.errors import InputError
+from refbn.nn.attention import attention
+from refbn.nn.layer import Array, Elementwise, Mask, Output, identity
+from refbn.nn.masks import as_mask, padding_mask
+from refbn.nn.stack import Stack, stack
+
+
+def encoder(
+    p: Stack, x: Array, *, valid: Mask | None = None, drop: Elementwise = identity
+) -> Output[tuple[Any, ...]]:
+    """Every position sees every valid one.  x (..., T, D), valid (..., T) -> (..., T, D)"""
+    return stack(p, x, mask=hide_padding(valid, x), drop=drop)
+
+
+def decoder(
+    p: Stack,
+    x: Array,
+    memory: Array | None = None,
+    *,
+    valid: Mask | None = None,
+    memory_valid: Mask | None = None,
+    drop: Elementwise = identity,
+) -> Output[tuple[Any, ...]]:
+    """A position sees itself, those before it, and all of an encoder's output if there is one."""
+    attend = partial(attention, causal=True, mask=hide_padding(valid, x))
+    cross_attend = partial(attention, mask=hide_padding(memory_valid, memory))
+    return stack(p, x, memory, attend=attend, cross_attend=cross_attend, drop=drop)
+
+
+def hide_padding(valid: Mask | None, keys: Array | None) -> Mask | None:
+    """The mask for attention to keys (..., S, D), of which only `valid` (..., S) are real."""
+    if valid is None:
+        return None
+    if keys is None:
+        raise InputError("a padding mask was given for a sequence that was not")
+    return padding_mask(as_mask(valid, keys.shape[:-1]))

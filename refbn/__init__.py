@@ -1,9 +1,10 @@
 """A transformer that computes the MLE of a Bayesian network from the rows in its prompt.
 
-The public names are those in the __all__ of refbn, refbn.nn, refbn.oracle, refbn.oracle.strategies
-and refbn.studies. Everything else is internal.
+The public names are those in the __all__ of refbn, refbn.nn, refbn.training, refbn.oracle,
+refbn.oracle.strategies and refbn.studies. Everything else is internal.
 """
 
+from refbn import training as training
 from refbn.api import (
     emulate,
     fit,
@@ -15,11 +16,15 @@ from refbn.api import (
     sample,
     save_network,
     save_rows,
+    to_columns,
+    trace,
 )
+from refbn.api.examples import match_table
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.emulation.construction import Construction, construct
 from refbn.emulation.model import Model
+from refbn.emulation.tracing import Trace
 from refbn.errors import Diverged, InputError, InputNotice
 from refbn.learning.checkpoints import load_model, save_model
 from refbn.learning.evaluation import Score, evaluate
@@ -39,6 +44,7 @@ __all__ = [
     "Model",
     "Network",
     "Score",
+    "Trace",
     "TrainedModel",
     "Trial",
     "construct",
@@ -51,11 +57,14 @@ __all__ = [
     "load_model",
     "load_network",
     "load_rows",
+    "match_table",
     "probe",
     "sample",
     "save_model",
     "save_network",
     "save_rows",
     "sweep",
+    "to_columns",
+    "trace",
     "train",
 ]

@@ -9,7 +9,6 @@ import math
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 from matplotlib import rc_context
@@ -106,19 +105,12 @@ def attention():
 
 
 def k_gram():
-    seen, plain = [], nn.attention
-
-    def watched(q, k, v, **options):
-        seen.append(nn.attention_weights(q, k, **options)[0])
-        return plain(q, k, v, **options)
-
-    with mock.patch.object(nn, "attention", watched):
-        k_heads(np.array([*map("ab".index, SEQUENCE)]), n_tokens=2, k=2)
+    recorder = nn.Recorder()
+    k_heads(np.array([*map("ab".index, SEQUENCE)]), n_tokens=2, k=2, recorder=recorder)
+    first, second = recorder.attention
     figure, letters = Figure(figsize=(9, 3.2), layout="constrained"), ["^", *SEQUENCE]
     titles = "Layer 1, head 1: one back", "Layer 1, head 2: two back", "Layer 2: the same last two"
-    for axes, title, weights in zip(
-        figure.subplots(1, 3), titles, [*seen[0], *seen[1]], strict=True
-    ):
+    for axes, title, weights in zip(figure.subplots(1, 3), titles, [*first, *second], strict=True):
         picture = axes.imshow(weights, cmap="Blues", vmin=0, vmax=1)
         axes.set_xticks(range(len(letters)), letters)
         axes.set_yticks(range(len(letters)), letters)

@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from refbn.bayes.checking import as_rows
 from refbn.bayes.fast_counting import fast_counts
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
-from refbn.bayes.rows import MISSING, Rows, as_rows
+from refbn.bayes.rows import MISSING, Rows
 from refbn.bayes.tables import as_distribution
 from refbn.errors import require_number
 

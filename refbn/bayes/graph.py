@@ -63,6 +63,11 @@ class Graph:
             raise InputError(f"unknown variable {name!r}; {nearest(name, self.names)}")
         return self._columns[name]
 
+    def earlier(self, name: str) -> tuple[str, ...]:
+        """The variables before this one in `order`. Its parents are among them."""
+        self.column(name)
+        return self.order[: self.order.index(name)]
+
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape of a variable's table: an axis for each parent, then its own states."""
         own = self.sizes[self.column(name)]

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
+from refbn.bayes.checking import as_rows
 from refbn.bayes.graph import MAX_CELLS, MAX_PARENTS, Graph
 from refbn.bayes.names import ByName
-from refbn.bayes.rows import MISSING, as_rows, cell_index
+from refbn.bayes.rows import MISSING, cell_index
 from refbn.bayes.tables import Table, as_table
 from refbn.errors import InputError
 

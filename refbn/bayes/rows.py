@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from refbn.bayes.graph import Graph
 from refbn.errors import InputError, require_count
@@ -26,38 +26,12 @@ def blank_rows(graph: Graph, n: int) -> Rows:
     return np.full((n, len(graph.names)), MISSING, dtype=np.int64, order="F")
 
 
-def as_rows(graph: Graph, rows: ArrayLike, what: str = "rows") -> Rows:
-    """Check that an array holds rows of this graph."""
-    if hasattr(rows, "columns"):  # its numbers are state names, and its columns go by name
-        raise InputError(f"{what} must be state indices; convert a DataFrame with load_rows")
-    width = len(graph.names)
-    try:
-        array = np.asarray(rows)
-        if isinstance(rows, np.ma.MaskedArray):
-            array = np.where(np.ma.getmaskarray(rows), np.int64(MISSING), array)
-    except ValueError:
-        raise InputError(f"{what} must all have {width} cells") from None
-    if array.ndim == 0:
-        raise InputError(f"{what} must be an array of state indices, not a {type(rows).__name__}")
-    if array.shape == (0,):
-        array = array.reshape(0, width)
-    if array.ndim != 2 or array.shape[1] != width:
-        raise InputError(f"{what} must have shape (N, {width}), not {array.shape}")
-    whole = array.dtype.kind in "iub" or (
-        array.dtype.kind == "f" and (array == array.round()).all()
-    )
-    if not whole:
-        raise InputError(
-            f"{what} must be whole state indices, with -1 for missing, not names, fractions or NaN"
-        )
-    sizes = np.array(graph.sizes)
-    if array.min(initial=0) < MISSING or (array.max(axis=0, initial=0) >= sizes).any():
-        row, column = np.argwhere((array < MISSING) | (array >= sizes))[0]
-        raise InputError(
-            f"{what}[{row}] gives {graph.names[column]!r} the state {array[row, column]}, "
-            f"but its states are 0 to {sizes[column] - 1}, or -1 for missing"
-        )
-    return array.astype(np.int64, copy=False)
+def show_only(graph: Graph, rows: Rows, names: Sequence[str]) -> Rows:
+    """A copy in which every other variable is missing.  (..., M) -> same"""
+    columns = [graph.column(name) for name in names]
+    shown = np.full_like(rows, MISSING)
+    shown[..., columns] = rows[..., columns]
+    return shown
 
 
 def cell_index(

@@ -1,5 +1,7 @@
 """Ancestral sampling: draw each variable after its parents, for all rows at once."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,9 +13,14 @@ from refbn.randomness import Seed, generator
 
 def sample(network: Network, n: int, *, rng: Seed = None) -> Rows:
     """n independent rows of state indices, with columns in graph.names order.  -> (n, M)"""
-    graph, rng = network.graph, generator(rng)
+    return sample_with(network, n, [generator(rng)] * len(network.graph.names))
+
+
+def sample_with(network: Network, n: int, generators: Sequence[np.random.Generator]) -> Rows:
+    """Each variable, in graph.order, takes its n uniform numbers from its generator."""
+    graph = network.graph
     rows = blank_rows(graph, n)
-    for name in graph.order:
+    for name, rng in zip(graph.order, generators, strict=True):
         table = network.tables[name].reshape(-1, len(graph.states[name]))
         configuration = cell_index(graph, rows, graph.parents[name])  # a line of that table
         rows[:, graph.column(name)] = draw(table, configuration, rng.random(n))

@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     about = "for attention, the conventions of a library (default: torch's, with any options)"
     parser.add_argument("--preset", choices=("torch", "jax", "onnx"), help=about)
-    about = "hand it this library's arrays (default: found by trying)"
+    about = "hand it this library's arrays (default: NumPy's, or another's if it refuses those)"
     parser.add_argument("--library", choices=("torch", "jax"), help=about)
     parser.add_argument(
         "--device", help="with --library: where, such as cuda or gpu (default: cpu)"

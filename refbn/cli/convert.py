@@ -3,7 +3,9 @@
 from argparse import ArgumentParser, Namespace
 
 from refbn import api
-from refbn.cli import inputs, options, outputs
+from refbn.api.examples import network_with_tables
+from refbn.api.sources import resolve
+from refbn.cli import options, outputs
 from refbn.randomness import generator
 
 
@@ -15,6 +17,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     outputs.check_output(arguments.output, arguments.network, network=True)
-    network = inputs.load_network(arguments.network, generator(arguments.seed))
+    network = network_with_tables(resolve(arguments.network), generator(arguments.seed))
     api.save_network(network, arguments.output)
     return 0

@@ -41,5 +41,5 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         print_json(totals)
     else:
-        print(describe(result, examples.origin), end="")
+        print(describe(result, inputs.origin(arguments)), end="")
     return 0 if totals["within_bound"] else 1

@@ -28,5 +28,5 @@ def run(arguments: Namespace) -> int:
         sys.stdout.writelines(format_json(network))
     elif arguments.output is None:
         sys.stdout.writelines(describe_tables(network, examples.rows))
-    tell(f"fitted to {describe_rows(examples.rows)} {examples.origin}")
+    tell(f"fitted to {describe_rows(examples.rows)} {inputs.origin(arguments)}")
     return 0

@@ -1,23 +1,22 @@
 """Predict the next candle of a price series, beside an LSTM and two simple baselines."""
 
 from argparse import ArgumentParser, Namespace
-from typing import Any
 
 import numpy as np
 
-from refbn.applications.forecast.candles import Candles, planted_candles, read_candles
+from refbn.applications.forecast.candles import planted_candles, read_candles, row_before
 from refbn.applications.forecast.comparison import compare
-from refbn.applications.forecast.fitting import Options
+from refbn.applications.forecast.fitting import WINDOWED_CONTEXT, Options, choose_options
 from refbn.applications.forecast.news import planted_news, read_headlines
 from refbn.cli import options
 from refbn.cli.terminal import print_json, progress_line
 from refbn.errors import InputError
 from refbn.formats.source import short_label
-from refbn.formats.times import DATE_ORDERS, parse_times, show_time
+from refbn.formats.times import DATE_ORDERS
 from refbn.report import forecast as report
 from refbn.report.plots import require_plottable
 
-PLANTED, WINDOWED_CONTEXT = 3000, 256
+PLANTED = 3000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -59,11 +58,10 @@ def run(arguments: Namespace) -> int:
         origin = f"from {short_label(table)}"
         candles = read_candles(table, arguments.dates)
         headlines = read_headlines(news, arguments.dates) if news else None
-    row = -1 if arguments.day is None else _row_before(candles, arguments.day, arguments.dates)
-    given: dict[str, Any] = {} if arguments.window is None else {"context": WINDOWED_CONTEXT}
-    given |= {n: v for n in vars(Options()) if (v := getattr(arguments, n)) is not None}
+    row = -1 if arguments.day is None else row_before(candles, arguments.day, arguments.dates)
+    given = {n: v for n in vars(Options()) if (v := getattr(arguments, n)) is not None}
     with progress_line("step") as progress:
-        found = compare(candles, headlines, Options(**given), progress)
+        found = compare(candles, headlines, choose_options(**given), progress)
     row %= len(candles.times)
     if arguments.plot is not None:
         report.plot(arguments.plot, found, origin)
@@ -72,17 +70,3 @@ def run(arguments: Namespace) -> int:
     else:
         print(report.describe(found, row, origin))
     return 0
-
-
-def _row_before(candles: Candles, day: str, dates: str | None) -> int:
-    """The row from which the first candle at or after this time is predicted."""
-    try:
-        (time,) = parse_times([day], [1], dates)
-    except InputError:
-        raise InputError(f"--day must be a date such as 2016-06-24, not {day!r}") from None
-    if len(candles.times) < 2:
-        return 0  # refused later, for its length
-    ahead = candles.next_times()
-    if not candles.times[0] < time <= ahead[-1]:
-        raise InputError(f"--day must be from {show_time(ahead[0])} to {show_time(ahead[-1])}")
-    return int(ahead.searchsorted(time))

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from refbn import api
+from refbn.api.examples import match_examples
 from refbn.cli import inputs, options, outputs
 from refbn.cli.terminal import progress_line, tell
 from refbn.emulation.construction import construct
@@ -30,9 +31,10 @@ def run(arguments: Namespace) -> int:
         examples = inputs.load_examples(arguments, rng)
         model = construct(examples.graph, prior=arguments.prior)
     else:
-        model, examples = inputs.load_examples_for(load_model(arguments.model), arguments, rng)
+        model = load_model(arguments.model)
+        model, examples = match_examples(model, inputs.load_examples(arguments, rng, model.graph))
     with progress_line("variable") as progress:
         rows = api.generate(model, examples.rows, arguments.rows, rng=rng, progress=progress)
-    outputs.write_rows(model.graph, rows, arguments.output)
-    tell(f"the prompt was {describe_rows(examples.rows)} {examples.origin}")
+    outputs.write_rows(model.graph, [rows], arguments.output)
+    tell(f"the prompt was {describe_rows(examples.rows)} {inputs.origin(arguments)}")
     return 0

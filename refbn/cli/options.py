@@ -2,7 +2,9 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, _ActionsContainer
 
-from refbn.emulation.construction import KINDS
+from refbn.emulation.construction import CONSTRUCTIONS
+
+DEFAULT_CONSTRUCTION = "general"
 
 
 def whole_number(text: str) -> int:
@@ -62,8 +64,10 @@ def add_model(parser: _ActionsContainer) -> None:
 
 
 def add_construction(parser: ArgumentParser) -> None:
-    about = "whose weights to use (default: general)"
-    parser.add_argument("--construction", choices=KINDS, default="general", help=about)
+    about = f"whose weights to use (default: {DEFAULT_CONSTRUCTION})"
+    parser.add_argument(
+        "--construction", choices=CONSTRUCTIONS, default=DEFAULT_CONSTRUCTION, help=about
+    )
 
 
 def add_seed(parser: ArgumentParser) -> None:

@@ -2,13 +2,13 @@
 
 import os
 import sys
+from collections.abc import Iterable
 
-from refbn import api
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import Rows
 from refbn.errors import InputError
 from refbn.formats.networks import network_formatter
-from refbn.formats.output import extension, require_writable
+from refbn.formats.output import extension, require_writable, write_text
 from refbn.formats.tables import delimiter_for, format_rows
 
 
@@ -32,11 +32,11 @@ def check_checkpoint(path: str) -> None:
     require_writable(path)
 
 
-def write_rows(graph: Graph, rows: Rows, path: str | None) -> None:
+def write_rows(graph: Graph, chunks: Iterable[Rows], path: str | None) -> None:
     if path is None or path == "-":
-        sys.stdout.writelines(format_rows(graph, rows))
+        sys.stdout.writelines(format_rows(graph, chunks))
     else:
-        api.save_rows(graph, rows, path)
+        write_text(path, format_rows(graph, chunks, delimiter_for(path)))
 
 
 def _require_free(path: str, inputs: tuple[str | None, ...]) -> None:

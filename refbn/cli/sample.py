@@ -2,8 +2,11 @@
 
 from argparse import ArgumentParser, Namespace
 
-from refbn import api
-from refbn.cli import inputs, options, outputs
+from refbn.api.examples import network_with_tables
+from refbn.api.sources import resolve
+from refbn.bayes.streaming import sample_in_chunks
+from refbn.cli import options, outputs
+from refbn.cli.terminal import progress_line
 from refbn.randomness import generator
 
 
@@ -16,8 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     outputs.check_output(arguments.output, arguments.network)
     rng = generator(arguments.seed)
-    network = inputs.load_network(arguments.network, rng)
-    outputs.write_rows(
-        network.graph, api.sample(network, arguments.rows, rng=rng), arguments.output
-    )
+    network = network_with_tables(resolve(arguments.network), rng)
+    with progress_line("chunk") as progress:
+        chunks = sample_in_chunks(network, arguments.rows, rng, progress)
+        outputs.write_rows(network.graph, chunks, arguments.output)
     return 0

@@ -1,6 +1,5 @@
 """Train a transformer to estimate any network on a graph from the rows in its prompt."""
 
-import os
 import time
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import asdict
@@ -8,10 +7,8 @@ from dataclasses import asdict
 from refbn import api
 from refbn.cli import options, outputs
 from refbn.cli.terminal import print_json, progress_line
-from refbn.errors import InputError
-from refbn.learning.checkpoints import read_checkpoint
 from refbn.learning.settings import LOSSES, NAMES, Settings
-from refbn.learning.training import train, working_file
+from refbn.learning.training import train
 from refbn.report.text import paragraph
 
 SETTINGS = {
@@ -55,17 +52,8 @@ def run(arguments: Namespace) -> int:
     outputs.check_checkpoint(path)
     graph = api.load_graph(arguments.network, data=arguments.data)
     given = {name: value for name in NAMES if (value := getattr(arguments, name)) is not None}
-    model = None
-    if arguments.resume:
-        stopped = read_checkpoint(part if os.path.exists(part := working_file(path)) else path)
-        given = asdict(stopped.settings) | given
-        if stopped.finished:
-            if (stopped.graph, stopped.settings) != (graph, Settings(**given)):
-                raise InputError(f"{path} is finished, and has another graph or other settings")
-            model = stopped.model()
-    if model is None:
-        with progress_line("step") as progress:
-            model = train(graph, checkpoint=path, progress=progress, **given)
+    with progress_line("step") as progress:
+        model = train(graph, checkpoint=path, resume=arguments.resume, progress=progress, **given)
     seconds, tenth = time.monotonic() - start, max(1, len(model.losses) // 10)
     first, last = float(model.losses[:tenth].mean()), float(model.losses[-tenth:].mean())
     if arguments.json:

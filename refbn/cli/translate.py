@@ -6,16 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from refbn.applications.translation.bleu import bleu
-from refbn.applications.translation.checkpoints import load_translator, save_translator
-from refbn.applications.translation.corpus import Corpus, planted_corpus, read_corpus, read_lines
-from refbn.applications.translation.translator import Settings, Translator, training
+from refbn.applications.translation.checkpoints import load_translator
+from refbn.applications.translation.corpus import (
+    HELD_OUT,
+    hold_out,
+    planted_corpus,
+    read_corpus,
+    read_lines,
+)
+from refbn.applications.translation.fitting import train_translator
+from refbn.applications.translation.translator import Settings
 from refbn.cli import options, outputs
 from refbn.cli.terminal import print_json, progress_line, tell
 from refbn.errors import InputError, require_count
 from refbn.report.text import printable
 
 PLANTED, PLANTED_SETTINGS = 3000, Settings(vocabulary=200, width=48, blocks=2, epochs=12, batch=500)
-HELD_OUT, EXAMPLES, MAX_BEAM = 200, 3, 100
+EXAMPLES, MAX_BEAM = 3, 100
 SETTINGS = {
     "vocabulary": "byte-pair pieces, for both languages",
     "width": "of the residual stream",
@@ -63,8 +70,9 @@ def run(arguments: Namespace) -> int:
             else planted_corpus(PLANTED, rng)
         )
         if test is None and lines is None:
-            corpus, test = _hold_out(corpus, rng)
-        translator = _train(corpus, settings, arguments.output)
+            corpus, test = hold_out(corpus, rng)
+        with progress_line("step") as progress:
+            translator = train_translator(corpus, settings, arguments.output, progress)
     with progress_line("sentence") as progress:
         made = translator.translate(test[0] if test else lines or [], arguments.beam, progress)
     if arguments.json:
@@ -92,35 +100,3 @@ def _check(arguments: Namespace, given: dict[str, int]) -> None:
         outputs.check_checkpoint(arguments.output)
     elif arguments.source:
         tell("notice: the model will not be saved; give -o FILE.npz to keep it")
-
-
-def _hold_out(corpus: Corpus, rng: np.random.Generator) -> tuple[Corpus, Corpus]:
-    """A tenth of the different sources, with all their repeats, so that none is trained on."""
-    pairs = [pair for pair in zip(*corpus, strict=True) if all(map(str.strip, pair))]
-    sources = list(dict.fromkeys(source for source, _ in pairs))
-    if len(sources) < 10:
-        raise InputError(f"{len(sources)} different sentences are too few to hold some out")
-    held = {sources[i] for i in rng.permutation(len(sources))[: min(HELD_OUT, len(sources) // 10)]}
-
-    def part(held_out: bool) -> Corpus:
-        chosen = [pair for pair in pairs if (pair[0] in held) == held_out]
-        return [source for source, _ in chosen], [target for _, target in chosen]
-
-    return part(held_out=False), part(held_out=True)
-
-
-def _train(corpus: Corpus, settings: Settings, output: str | None) -> Translator:
-    translator = None
-    try:
-        with progress_line("step") as progress:
-            for translator in training(corpus, settings, progress):  # noqa: B007 (the last is kept)
-                pass
-    except KeyboardInterrupt:
-        if translator is not None and output is not None:
-            save_translator(translator, f"{output}.part")
-            tell(f"the model so far is in {output}.part; it can translate, but not resume")
-        raise
-    assert translator is not None
-    if output is not None:
-        save_translator(translator, output)
-    return translator

@@ -16,7 +16,7 @@ from refbn.progress import Progress
 
 @dataclass(frozen=True)
 class Distances:
-    """One variable's table. The MLE and the bound cover the configurations that have a bound."""
+    """One variable's table. A configuration with neither a row nor a bound is not compared."""
 
     name: str
     configurations: int
@@ -35,6 +35,7 @@ class Comparison:
     counted: Network
     truth: Network | None
     variables: list[Distances]
+    unpromised: int  # configurations for which the model claims no bound
 
 
 def compare(
@@ -42,11 +43,13 @@ def compare(
 ) -> Comparison:
     emulated = emulate(model, rows, progress=progress)
     counted = fit(model.graph, rows, prior=model.prior)
-    counts, variables = fast_counts(model.graph, rows), []
+    counts, design, variables = fast_counts(model.graph, rows), model.design, []
+    unpromised = 0
     for name, table in emulated.tables.items():
         matches = counts[name].sum(axis=-1).ravel()
-        bound = model.bound(name, len(rows), matches)
+        bound = design.bound(name, len(rows), matches)
         promised = np.isfinite(bound)
+        unpromised += int((~promised).sum())
         to_mle = total_variation(table, counted.tables[name]).ravel()
         to_truth = None
         if truth is not None:
@@ -57,10 +60,10 @@ def compare(
                 name,
                 configurations=len(matches),
                 unseen_configurations=int((matches == 0).sum()),
-                tv_to_mle=float(to_mle[promised].max(initial=0)),
+                tv_to_mle=float(to_mle[promised | (matches > 0)].max(initial=0)),
                 bound=float(bound[promised].max(initial=0)),
                 within_bound=bool((to_mle <= bound).all()),
                 tv_to_truth=to_truth,
             )
         )
-    return Comparison(model, rows, emulated, counted, truth, variables)
+    return Comparison(model, rows, emulated, counted, truth, variables, unpromised)

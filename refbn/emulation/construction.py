@@ -1,22 +1,27 @@
-"""Choose the sharpness that delivers a given error, and build the model."""
+"""The table of constructions, and the choice of a sharpness that delivers a given error."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from refbn.bayes.counting import MAX_PRIOR
 from refbn.bayes.graph import Graph
-from refbn.bayes.rows import MISSING, Rows
-from refbn.emulation.bounds import general_bound, paper_bound
-from refbn.emulation.general import general_slices, general_weights
-from refbn.emulation.model import Model
-from refbn.emulation.paper import paper_slices, paper_weights
+from refbn.emulation.any_graph import AnyGraph
+from refbn.emulation.design import Blueprint, Design
+from refbn.emulation.editing import fingerprint
+from refbn.emulation.general import General
+from refbn.emulation.model import Model, Weights
+from refbn.emulation.paper import Paper
 from refbn.errors import InputError, listing, require_count, require_number, require_type
-from refbn.nn.layer import Array
 
-KINDS = ("general", "paper", "any-graph")
+CONSTRUCTIONS: dict[str, type[Blueprint]] = {
+    "general": General,
+    "paper": Paper,
+    "any-graph": AnyGraph,
+}
 MAX_SHARPNESS = 1e6
 
 
@@ -30,21 +35,19 @@ class Construction(Model):
     prior: float
     max_rows: int
     slices: dict[str, slice]  # the named parts of the residual stream
+    _proven: str | None = field(default=None, kw_only=True)  # the weights' fingerprint, as built
 
-    def bound(self, target: str, n_rows: int, matches: ArrayLike) -> Array:
-        """The most that predict can differ from fit, in total variation, rounding included.
+    @property
+    def design(self) -> Design:
+        """The proof is about the weights as built, so any edit, even in place, ends it."""
+        if self._proven != fingerprint(self.weights):
+            return super().design
+        settings = self.kind, self.epsilon, self.prior, self.max_rows, self.sharpness
+        return CONSTRUCTIONS[self.kind](self.graph, *settings)
 
-        `matches` is how many of the n_rows agree with the query on the parents and show the target.
-        """
-        *parents, k = self.graph.shape(target)
-        n = np.asarray(matches, dtype=np.float64)
-        require_count("n_rows", n_rows)
-        if not ((n >= 0) & (n <= n_rows)).all():
-            raise InputError(f"matches must be from 0 to n_rows = {n_rows}")
-        if self.kind == "paper":
-            return paper_bound(self.sharpness, n_rows, n, len(parents), k)
-        alpha = _self_weight(k, self.epsilon, self.prior)
-        return general_bound(self.sharpness, n_rows, n, len(parents), k, alpha, self.prior > 0)
+    def with_weights(self, weights: Weights | Mapping[str, Any]) -> Self:
+        """The same model on other weights, all or some by name. It claims no bound."""
+        return replace(super().with_weights(weights), _proven=None)
 
     def with_graph(self, graph: Graph) -> "Construction":
         """The very same weights, for other edges between the same variables."""
@@ -54,20 +57,24 @@ class Construction(Model):
             raise InputError("the graph must have the same variables and states, in the same order")
         return replace(self, graph=graph)
 
-    def _prepare(self, rows: Rows, queries: Rows, target: str) -> tuple[Rows, Rows]:
-        if len(rows) > self.max_rows:
-            raise InputError(
-                f"this model was built for max_rows={self.max_rows:,}, but got {len(rows):,} rows"
-            )
-        if self.kind == "paper" and rows.min(initial=0) == MISSING:
-            raise InputError(
-                "the paper's construction takes no missing values; use the general one"
-            )
-        return rows, queries
-
     def __repr__(self) -> str:
-        size = len(self.graph.names)
-        return f"<Construction {self.kind!r} for {size} variables, sharpness {self.sharpness:g}>"
+        state = f"sharpness {self.sharpness:g}" if self.design.construct_arguments else "edited"
+        return f"<Construction {self.kind!r} for {len(self.graph.names)} variables, {state}>"
+
+
+class Slices(dict[str, slice]):
+    """The slice log_weight also answers to its released name, sink."""
+
+    def __missing__(self, name: str) -> slice:
+        if name != "sink":
+            raise KeyError(name)
+        return self["log_weight"]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__("log_weight" if name == "sink" else name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 (dict.get skips __missing__)
 
 
 def construct(
@@ -90,58 +97,37 @@ def construct(
     require_count("max_rows", max_rows)
     if sharpness is not None:
         require_number("sharpness", sharpness, most=MAX_SHARPNESS)
-    if kind not in KINDS:
-        raise InputError(f"the construction must be one of {listing(KINDS)}, not {kind!r}")
-    epsilon, prior, max_rows = float(epsilon), float(prior), int(max_rows)
+    if not isinstance(kind, str) or kind not in CONSTRUCTIONS:
+        raise InputError(f"the construction must be one of {listing(CONSTRUCTIONS)}, not {kind!r}")
 
-    def choose(log_odds: float) -> float:
-        """c such that the leak, (N + 1) exp(log_odds - c), is at most epsilon / 8.
-
-        A whole number keeps equal scores exactly equal.
-        """
-        needed = math.log(8 * (max_rows + 1)) + log_odds - math.log(epsilon)
-        return float(max(1, math.ceil(needed)) if sharpness is None else sharpness)
-
-    if kind == "paper":
-        _require_paper_setting(graph, prior)
-        c = choose(math.log(len(graph.names)))
-        weights, slices = paper_weights(graph, c), paper_slices(graph)
-    else:
-        alpha = np.array([_self_weight(size, epsilon, prior) for size in graph.sizes])
-        c = choose(-math.log(alpha.min()))
-        any_graph = kind == "any-graph"
-        weights = general_weights(graph, c, alpha, any_graph)
-        slices = general_slices(graph, any_graph)
-    model = Construction(graph, weights, kind, c, epsilon, prior, max_rows, slices)
+    plan = CONSTRUCTIONS[kind](
+        graph, kind, float(epsilon), float(prior), int(max_rows), sharpness=0
+    )
+    plan = replace(
+        plan, sharpness=float(_least_sharpness(plan) if sharpness is None else sharpness)
+    )
+    weights = plan.weights()
     if sharpness is None:
-        _require_promise_kept(model)
-    return model
+        _require_promise_kept(plan)
+    slices, proven = Slices(plan.stream().slices), fingerprint(weights)
+    return Construction(**plan.construct_arguments, weights=weights, slices=slices, _proven=proven)
 
 
-def _self_weight(states: int, epsilon: float, prior: float) -> float:
-    """alpha: the prior's pseudo-rows or, without one, just enough to decide if no row matches."""
-    return prior * states if prior > 0 else epsilon / 2
+def _least_sharpness(plan: Blueprint) -> int:
+    """The least c at which the leak costs epsilon / 8. A whole c keeps equal scores equal."""
+    needed = math.log(8 * (plan.max_rows + 1)) + plan.log_leak_factor() - math.log(plan.epsilon)
+    return max(1, math.ceil(needed))
 
 
-def _require_paper_setting(graph: Graph, prior: float) -> None:
-    if prior > 0:
-        raise InputError("the paper's construction takes no prior; use the general one")
-    for name, size in zip(graph.names, graph.sizes, strict=True):
-        if size != graph.sizes[0]:
-            raise InputError(
-                "the paper's construction needs the same number of states in every variable, but "
-                f"{graph.names[0]!r} has {graph.sizes[0]} and {name!r} has {size}; "
-                "use the general one"
-            )
-
-
-def _require_promise_kept(model: Construction) -> None:
-    fewest = [1] if model.kind == "paper" else [0, 1]  # the bound only falls with more matches
-    rows = max(model.max_rows, 1)
-    worst = max(model.bound(name, rows, fewest).max() for name in model.graph.names)
-    if worst > model.epsilon:
+def _require_promise_kept(plan: Blueprint) -> None:
+    # A bound depends on the shape of the table alone, and only falls with more matches.
+    targets = {plan.graph.shape(name): name for name in plan.graph.names}.values()
+    bounds = np.array(
+        [plan.bound(name, max(plan.max_rows, 1), np.array([0.0, 1.0])) for name in targets]
+    )
+    if (worst := bounds[np.isfinite(bounds)].max(initial=0)) > plan.epsilon:
         enough = 10.0 ** math.ceil(math.log10(2 * worst))
         raise InputError(
-            f"float64 cannot deliver epsilon = {model.epsilon:g} on this graph: with rounding the "
+            f"float64 cannot deliver epsilon = {plan.epsilon:g} on this graph: with rounding the "
             f"error could reach {worst:.1e}; ask for {enough:g} or more"
         )

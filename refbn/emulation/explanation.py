@@ -6,16 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refbn import nn
+from refbn.bayes.checking import as_queries
 from refbn.bayes.counting import count
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
-from refbn.bayes.rows import MISSING, Rows, blank_rows, cell_index
+from refbn.bayes.rows import MISSING, Rows, blank_rows, cell_index, show_only
 from refbn.bayes.tables import as_distribution, total_variation
-from refbn.emulation.construction import MAX_SHARPNESS, Construction, construct
+from refbn.emulation.construction import MAX_SHARPNESS, construct
+from refbn.emulation.description import Description
+from refbn.emulation.last_attention import last_attention
 from refbn.emulation.model import Model
-from refbn.emulation.prompt import earlier, show_only, value_meanings
-from refbn.emulation.trace import trace
-from refbn.emulation.transformer import prompt_for
+from refbn.emulation.prompt import encode, value_meanings
 from refbn.errors import require_number
 from refbn.nn.layer import Array, Mask
 
@@ -27,6 +28,7 @@ class Explanation:
     """L rows are listed, and then the query. The others are summed in two groups."""
 
     model: Model
+    description: Description
     graph: Graph  # whose parents are counted; a model for an unknown graph has more edges
     target: str
     n_rows: int  # that the model read
@@ -44,6 +46,7 @@ class Explanation:
     counts: NDArray[np.int64]
     counted: Array
     truth: Array | None
+    prior: float  # of the counting
     distance: float  # from the answer to `counted`, in total variation
     bound: float  # on that; infinite where nothing is proven
 
@@ -52,56 +55,71 @@ def explain(
     model: Model, graph: Graph, rows: Rows, queries: Rows, target: str, truth: Network | None
 ) -> list[Explanation]:
     """One for each query. `graph` has the model's variables and states."""
-    found, parents = trace(model, rows, queries, target), graph.parents[target]
-    table = count(graph, rows, target).reshape(-1, len(graph.states[target]))
+    design, parents, given = model.design, graph.parents[target], rows
+    rows, queries, used = design.read(
+        design.accept(given), as_queries(model.graph, queries, target), target
+    )
+    found, places = last_attention(model, rows, queries, target), np.arange(len(given))[used]
+    answers, description = (
+        design.probabilities(found.answers, target),
+        design.describe(model.weights),
+    )
+    table = count(graph, given, target).reshape(-1, len(graph.states[target]))
+    bounds = design.bound(target, len(given), table.sum(axis=1))
     columns = [graph.column(parent) for parent in parents]
-    family, has_target = found.rows[:, columns], found.rows[:, graph.column(target)] != MISSING
-    places = np.arange(len(rows))[model._usable(rows, target)]
-    asked = show_only(graph, found.queries, earlier(model.graph, target))
+    family, has_target = rows[:, columns], rows[:, graph.column(target)] != MISSING
+    queries = show_only(graph, queries, model.graph.earlier(target))
 
     def one(q: int, configuration: int) -> Explanation:
-        matching = (family == asked[q, columns]).all(axis=1) & has_target
+        matching = (family == queries[q, columns]).all(axis=1) & has_target
         listed = _choose(matching)
         tokens = np.append(found.token[listed], found.query_token(q))
         groups = [
             np.delete(found.token, listed)[np.delete(m, listed)] for m in (matching, ~matching)
         ]
-        counts, prior, bound = table[configuration], 0.0, np.inf
-        if isinstance(model, Construction):
-            prior, bound = model.prior, float(model.bound(target, len(rows), counts.sum()))
-        counted = as_distribution(counts + prior)
+        counted = as_distribution(table[configuration] + design.pseudo_count)
         return Explanation(
             model,
+            description,
             graph,
             target,
-            n_rows=len(found.rows),
+            n_rows=len(rows),
             listed=places[listed],
             matching=matching[listed],
-            cells=np.vstack([found.rows[listed], asked[q]]),
-            filled=(rows[places[listed]] == MISSING) & (found.rows[listed] != MISSING),
-            prompt=prompt_for(model.weights, model.graph, found.rows[listed], asked[[q]], target),
+            cells=np.vstack([rows[listed], queries[q]]),
+            filled=(given[places[listed]] == MISSING) & (rows[listed] != MISSING),
+            prompt=encode(
+                model.graph, rows[listed], queries[[q]], target, model.weights.reads_parents
+            ),
             stream=found.stream[tokens],
             scores=found.scores[q].T[tokens],
             weights=found.weights[q].T[tokens],
             unlisted=[len(group) for group in groups],
             unlisted_weights=np.array([found.weights[q].T[group].sum(axis=0) for group in groups]),
-            answer=found.answers[q],
-            counts=counts,
+            answer=answers[q],
+            counts=table[configuration],
             counted=counted,
             truth=truth.tables[target].reshape(table.shape)[configuration] if truth else None,
-            distance=float(total_variation(found.answers[q], counted)),
-            bound=bound,
+            prior=design.pseudo_count,
+            distance=float(total_variation(answers[q], counted)),
+            bound=float(bounds[configuration]),
         )
 
-    return [one(*each) for each in enumerate(cell_index(graph, asked, parents))]
+    return [one(*each) for each in enumerate(cell_index(graph, queries, parents))]
 
 
-def survivors(e: Explanation) -> Rows | None:
-    """The cells that a construction's block 1 left, read back from its output.  -> (L + 1, M)"""
-    if not isinstance(e.model, Construction):
+def stream_slice(e: Explanation, name: str) -> Array | None:
+    """A named slice of what the last block reads, if the stream has it.  -> (L + 1, width)"""
+    slices = e.description.axes["stream"].slices
+    return e.stream[:, slices[name]] if name in slices else None
+
+
+def kept_cells(e: Explanation) -> Rows | None:
+    """The cells that block 1 did not erase, read back from its output.  -> (L + 1, M)"""
+    if (values := stream_slice(e, "values")) is None:
         return None
-    variable, state = value_meanings(e.graph)
-    token, entry = e.stream[:, e.model.slices["values"]].nonzero()
+    variable, state = value_meanings(e.graph.sizes)
+    token, entry = values.nonzero()
     cells = blank_rows(e.graph, len(e.stream))
     cells[token, variable[entry]] = state[entry]
     return cells
@@ -110,35 +128,29 @@ def survivors(e: Explanation) -> Rows | None:
 def influences(e: Explanation, rows: Rows) -> dict[str, tuple[float, float]]:
     """How far (the last attention, the answer) move, in total variation, when one variable of the
     query takes its next state. It is how to see what was erased, where no slice has a name."""
-    names = earlier(e.model.graph, e.target)
+    names, design = e.model.graph.earlier(e.target), e.model.design
     queries = np.tile(e.cells[-1], (len(names) + 1, 1))  # the last stays as it is
     for query, column in zip(queries, map(e.graph.column, names), strict=False):
         query[column] = (query[column] + 1) % e.graph.sizes[column]
-    found = trace(e.model, rows, queries, e.target)
-    copies = np.bincount(found.token)
+    rows, queries, _ = design.read(rows, queries, e.target)
+    found = last_attention(e.model, rows, queries, e.target)
+    copies, answers = np.bincount(found.token), design.probabilities(found.answers, e.target)
     on_rows, on_itself = np.split(found.weights, [len(copies)], axis=-1)
     attention = np.concatenate([on_rows * copies, on_itself.sum(axis=-1, keepdims=True)], axis=-1)
     moved = total_variation(attention, attention[-1]).mean(axis=1)
-    changed = total_variation(found.answers, found.answers[-1])
+    changed = total_variation(answers, answers[-1])
     return {name: (float(moved[i]), float(changed[i])) for i, name in enumerate(names)}
 
 
 def with_sharpness(model: Model, sharpness: float) -> Model:
-    """A construction with this sharpness, or any other model with its last scores times this."""
-    if isinstance(model, Construction):
-        return construct(
-            model.graph,
-            kind=model.kind,
-            epsilon=model.epsilon,
-            prior=model.prior,
-            max_rows=model.max_rows,
-            sharpness=sharpness,
-        )
+    """The model built again with this sharpness or, if it has none, its last scores times this."""
+    if arguments := model.design.construct_arguments:
+        return construct(**{**arguments, "sharpness": sharpness})
     require_number("sharpness", sharpness, most=MAX_SHARPNESS)
     *others, last = model.weights.blocks
     query = nn.map_arrays(lambda array: sharpness * array, last.attention.query)
     last = replace(last, attention=replace(last.attention, query=query))
-    return replace(model, weights=replace(model.weights, blocks=(*others, last)))
+    return model.with_weights(replace(model.weights, blocks=(*others, last)))
 
 
 def _choose(matching: Mask) -> NDArray[np.int64]:

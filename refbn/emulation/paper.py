@@ -7,59 +7,133 @@ The residual stream has width (2M + 1) d:
     flag    d     ones in the query, zeros in the context
 """
 
+import math
+
 import numpy as np
 
 from refbn import nn
-from refbn.bayes.graph import Graph
-from refbn.emulation.prompt import lay_out, prompt_widths, value_meanings
-from refbn.emulation.transformer import Weights
-from refbn.emulation.wiring import indices, no_attention, no_feed_forward, parent_pairs, wire
+from refbn.bayes.rows import MISSING, Rows
+from refbn.emulation.description import Description, Meaning
+from refbn.emulation.design import Blueprint
+from refbn.emulation.layout import Layout
+from refbn.emulation.model import Weights
+from refbn.emulation.prompt import parent_values, prompt_widths, value_meanings
+from refbn.emulation.rounding import score_rounding, sum_rounding
+from refbn.emulation.wiring import no_attention, no_feed_forward, wire
+from refbn.errors import InputError
+from refbn.nn.layer import Array
 
 
-def paper_slices(graph: Graph) -> dict[str, slice]:
-    return lay_out(values=sum(graph.sizes), target=sum(graph.sizes), flag=graph.sizes[0])
+class Paper(Blueprint):
+    clips = True  # a parent that does not agree spills into the answer
+
+    def stream(self) -> Layout:
+        sizes = self.graph.sizes
+        return Layout("stream", values=sum(sizes), target=sum(sizes), flag=sizes[0])
+
+    def gates(self) -> Layout:
+        return Layout("gates", not_family=sum(self.graph.sizes))
+
+    def weights(self) -> Weights:
+        self._require_its_setting()
+        x, gates, c, d = self.stream(), self.gates(), self.sharpness, self.graph.sizes[0]
+        variable, state = value_meanings(self.graph.sizes)
+        prompt = Layout("prompt", **prompt_widths(self.graph))
+        read_in = wire(
+            prompt,
+            x,
+            (prompt.values, x.values, 1),
+            (prompt.target[variable], x.target, 1),
+            (prompt.flag.repeat(d), x.flag, 1),
+        )
+
+        # Block 1 selects the family: x_i - relu(x_i - 2 [i belongs to the target or to a parent]).
+        # The bracket is linear in the target slice, where entry m d is 1 if m is the target.
+        child, value = parent_values(self.graph)
+        up = wire(
+            x,
+            gates,
+            (x.values, gates.not_family, 1),
+            (x.target[variable * d], gates.not_family, -2),
+            (x.target[child * d], gates.not_family[value], -2),
+        )
+        down = wire(gates, x, (gates.not_family, x.values, -1))
+        select = nn.Block(no_attention(x), nn.FeedForward(up, down))
+
+        # Block 2 counts: score = c * (values . values - flag . flag). Each parent on which a row
+        # agrees with the query adds c, and the query loses c d on its own score.
+        head = nn.MultiHead(
+            query=wire(x, x, (x.values, x.values, c), (x.flag, x.flag, -c)),
+            key=wire(x, x, (x.whole, x.whole, 1)),
+            value=wire(x, x, (x.whole, x.whole, -1)),
+            out=wire(x, x, (x.whole, x.whole, 1)),
+        )
+        count = nn.Block(head, no_feed_forward(x))
+
+        # The query now holds itself minus the mean of the matching rows. The parents cancel, so
+        # minus the sum of its value blocks is the frequency of each state of the target.
+        states = Layout("read-out", states=d)
+        read_out = wire(x, states, (x.values, states.whole[state], -1))
+        return Weights(read_in, (select, count), read_out)
+
+    def log_leak_factor(self) -> float:
+        return math.log(len(self.graph.names))
+
+    def bound(self, target: str, n_rows: int, matches: Array) -> Array:
+        """(parents + 1) (N + 1) exp(-c) / matches + rounding. With no match there is no promise."""
+        *parents, k = self.graph.shape(target)
+        p, leak = len(parents), (n_rows + 1) * math.exp(-self.sharpness) / np.maximum(matches, 1)
+        bound = (p + 1) * (leak + sum_rounding(leak, n_rows, k + p))
+        return np.where(matches > 0, bound + score_rounding(self.sharpness, n_rows, p, 1), np.inf)
+
+    def accept(self, rows: Rows) -> Rows:
+        if super().accept(rows).min(initial=0) == MISSING:
+            raise InputError(
+                "the paper's construction takes no missing values; use the general one"
+            )
+        return rows
+
+    def describe(self, weights: Weights) -> Description:
+        return Description(
+            origin=f"The model was written from the graph alone ({self.kind} construction).",
+            scores=lambda target: (
+                f": {self.sharpness:g}, the sharpness, for each parent that agrees. Its own score "
+                "loses the sharpness once for each entry of the flag."
+            ),
+            answer=(
+                "The answer is the weighted mean of the rows minus the query, added up over the "
+                "variables. A parent that agrees cancels. One that does not spills into the "
+                "answer, which then need not be a distribution."
+            ),
+            no_match="The paper's construction promises nothing here.",
+            axes={
+                "units": self.gates(),
+                **dict.fromkeys(("stream", "key", "value"), self.stream()),
+            },
+            meanings=MEANINGS,
+            notes=NOTES,
+            sharpness=self.sharpness,
+        )
+
+    def _require_its_setting(self) -> None:
+        graph = self.graph
+        if self.prior > 0:
+            raise InputError("the paper's construction takes no prior; use the general one")
+        for name, size in zip(graph.names, graph.sizes, strict=True):
+            if size != graph.sizes[0]:
+                raise InputError(
+                    "the paper's construction needs the same number of states in every variable, "
+                    f"but {graph.names[0]!r} has {graph.sizes[0]} and {name!r} has {size}; "
+                    "use the general one"
+                )
 
 
-def paper_weights(graph: Graph, sharpness: float) -> Weights:
-    values, target, flag = indices(paper_slices(graph))
-    variable, state = value_meanings(graph)
-    d, width = len(flag), flag[-1] + 1
-
-    shown, asked, is_query = indices(lay_out(**prompt_widths(graph)))
-    read_in = wire(
-        is_query[0] + 1,
-        width,
-        (shown, values, 1),
-        (asked[variable], target, 1),
-        (is_query, flag, 1),
-    )
-
-    # Block 1 selects the family: x_i - relu(x_i - 2 [i belongs to the target or to a parent]).
-    # The bracket is linear in the target slice, where entry m d is 1 if m is the target.
-    child, entry = parent_pairs(graph, variable)
-    unit = np.arange(len(values))
-    up = wire(
-        width,
-        len(unit),
-        (values, unit, 1),
-        (target[variable * d], unit, -2),
-        (target[child * d], entry, -2),
-    )
-    select = nn.FeedForward(up, down=wire(len(unit), width, (unit, values, -1)))
-
-    # Block 2 counts: score = sharpness * (values . values - flag . flag). Each parent on which a
-    # row agrees with the query adds one sharpness, and the flag turns the query away from itself.
-    stream = np.arange(width)
-    match = nn.MultiHead(
-        query=wire(width, width, (values, values, sharpness), (flag, flag, -sharpness)),
-        key=wire(width, width, (stream, stream, 1)),
-        value=wire(width, width, (stream, stream, -1)),
-        out=wire(width, width, (stream, stream, 1)),
-    )
-
-    # The query now holds itself minus the mean of the matching rows. The parents cancel, so minus
-    # the sum of its value blocks is the frequency of each state of the target.
-    read_out = wire(width, d, (values, state, -1))
-
-    blocks = nn.Block(no_attention(width), select), nn.Block(match, no_feed_forward(width))
-    return Weights(read_in, blocks, read_out)
+MEANINGS = {"not_family": Meaning("A gate: this value is on, and is not one to keep.", "value")}
+NOTES = {
+    "read-in": "It copies the values, and widens the target and the flag.",
+    "1 up": "The -2s spare the target and its parents: they are the graph's edges.",
+    "1 down": "Each unit that fired subtracts its value.",
+    "2 query": "The slider sets the diagonal. The flag lowers the query's score for itself.",
+    "2 value": "Attention subtracts the weighted mean of the tokens.",
+    "read-out": "Minus the sum of the value blocks, in which the parents cancel.",
+}

@@ -17,21 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refbn.bayes.graph import Graph
-from refbn.bayes.rows import MISSING, Rows
+from refbn.bayes.rows import Rows, show_only
+from refbn.emulation.layout import Layout
 from refbn.nn.layer import Array, Mask
-
-
-def lay_out(**widths: int) -> dict[str, slice]:
-    """Name consecutive slices of a vector.
-
-    >>> lay_out(a=2, b=3)
-    {'a': slice(0, 2, None), 'b': slice(2, 5, None)}
-    """
-    slices, start = {}, 0
-    for name, width in widths.items():
-        slices[name] = slice(start, start + width)
-        start += width
-    return slices
 
 
 def prompt_widths(graph: Graph, mark_parents: bool = False) -> dict[str, int]:
@@ -39,55 +27,52 @@ def prompt_widths(graph: Graph, mark_parents: bool = False) -> dict[str, int]:
     return {**widths, "parents": len(graph.names)} if mark_parents else widths
 
 
-def value_meanings(graph: Graph) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def value_meanings(sizes: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Entry i of the values slice says that column variable[i] is in state[i].  -> (S,), (S,)"""
-    sizes = np.array(graph.sizes)
     variable = np.repeat(np.arange(len(sizes)), sizes)
-    return variable, np.arange(len(variable)) - (sizes.cumsum() - sizes)[variable]
+    return variable, np.arange(len(variable)) - variable.searchsorted(variable)
+
+
+def parent_values(graph: Graph) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The edges, as pairs: entry value[j] of the values slice is a parent's of column child[j]."""
+    first = np.cumsum([0, *graph.sizes]).tolist()
+    pairs = [
+        (graph.column(name), value)
+        for name, parents in graph.parents.items()
+        for column in map(graph.column, parents)
+        for value in range(first[column], first[column + 1])
+    ]
+    child, value = np.array(pairs, int).reshape(-1, 2).T
+    return child, value
 
 
 def encode(
-    graph: Graph, rows: Rows, target: str, *, query: bool, mark_parents: bool = False
+    graph: Graph, rows: Rows, queries: Rows, target: str, mark_parents: bool = False
 ) -> Array:
-    """One token for each row, whole.  (N, M) -> (N, S + M + 1)
+    """A token for each row, then each query.  (..., N, M), (..., Q, M) -> (..., N + Q, width)
 
     A query shows only the variables before the target: when generating, the rest do not exist yet.
     """
-    widths = prompt_widths(graph, mark_parents)
-    slices = lay_out(**widths)
-    variable, state = value_meanings(graph)
-    if query:
-        rows = show_only(graph, rows, earlier(graph, target))
-    # Stored by column, which is how a product with a sparse weight reads its input.
-    tokens = np.zeros((len(rows), sum(widths.values())), order="F")
-    tokens[:, slices["values"]] = rows[:, variable] == state
-    tokens[:, slices["target"].start + graph.column(target)] = 1
-    tokens[:, slices["flag"]] = query
-    if mark_parents:
-        for parent in graph.parents[target]:
-            tokens[:, slices["parents"].start + graph.column(parent)] = 1
-    return tokens
+    token = Layout("prompt", **prompt_widths(graph, mark_parents))
+    cells = np.concatenate([rows, show_only(graph, queries, graph.earlier(target))], axis=-2)
+    variable, state = value_meanings(graph.sizes)
+    prompt = np.zeros((*cells.shape[:-1], token.width))
+    prompt[..., token.slices["values"]] = cells[..., variable] == state
+    prompt[..., marks(graph, token, target)] = 1
+    prompt[..., rows.shape[-2] :, token.slices["flag"]] = 1
+    return prompt
 
 
-def earlier(graph: Graph, target: str) -> tuple[str, ...]:
-    """The variables that are generated before the target. Its parents are among them."""
-    return graph.order[: graph.order.index(target)]
-
-
-def show_only(graph: Graph, rows: Rows, names: Sequence[str]) -> Rows:
-    """A copy in which every other variable is missing."""
-    columns = [graph.column(name) for name in names]
-    shown = np.full_like(rows, MISSING)
-    shown[:, columns] = rows[:, columns]
-    return shown
+def marks(graph: Graph, token: Layout, target: str) -> list[int]:
+    """The entries that are 1 in every token."""
+    marked = {"target": [target], "parents": graph.parents[target]}
+    present = [name for name in marked if name in token.slices]
+    return [token.slices[name].start + graph.column(v) for name in present for v in marked[name]]
 
 
 def prompt_mask(n_context: int, n_queries: int, *, queries_only: bool = False) -> Mask:
-    """Every token sees the context and itself, so nothing sees another query.
-
-    -> (N + Q, N + Q), or only its last Q rows
-    """
+    """Every token sees the context and itself.  -> (N + Q, N + Q), or only its last Q rows"""
     keys = np.arange(n_context + n_queries)
-    lookers = keys[n_context:] if queries_only else keys
-    mask: Mask = (keys < n_context) | (keys == lookers[:, None])
+    queries = keys[n_context:] if queries_only else keys
+    mask: Mask = (keys < n_context) | (keys == queries[:, None])
     return mask

@@ -1,21 +1,22 @@
 """A whole query from as much of one as a reader cares to give."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from refbn.bayes.checking import as_evidence
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import MISSING, Rows, blank_rows
-from refbn.emulation.prompt import earlier
+from refbn.errors import InputError, notify
 
 SMALL_TABLE = 9  # parent configurations that fit on a screen
 
 
-def example_variable(graph: Graph, given: Mapping[str, int] | None = None) -> str:
+def example_variable(graph: Graph, given: Collection[str] = ()) -> str:
     """A good one to show: it has the given variables for parents, and a large table that is still
     small enough to read. Ties go to the last declared."""
-    known = set(given or ())
+    known = set(given)
 
     def merit(name: str) -> tuple[bool, int, int]:
         size = math.prod(graph.shape(name)[:-1])
@@ -25,12 +26,26 @@ def example_variable(graph: Graph, given: Mapping[str, int] | None = None) -> st
     return max(reversed(graph.names), key=merit)
 
 
+def query_from(graph: Graph, rows: Rows, target: str, given: Mapping[str, object]) -> Rows:
+    """The whole query for these named states.  -> (M,)"""
+    states, before = as_evidence(graph, given), graph.earlier(target)
+    if target in states:
+        raise InputError(f"{target!r} is the target, so it cannot be given too")
+    for name in states:
+        if name not in before:
+            notify(
+                f"{name!r} is ignored: it is generated after {target!r}, and the model predicts a "
+                "variable from its parents, not from later evidence"
+            )
+    return complete_query(graph, rows, target, states)
+
+
 def complete_query(graph: Graph, rows: Rows, target: str, given: Mapping[str, int]) -> Rows:
     """Give each variable before the target a state: the given one, or else the commonest among the
     rows that agree so far. Parents go before others, so that rows match if any can.  -> (M,)"""
     query: Rows = blank_rows(graph, 1)[0]
     agreeing = np.arange(len(rows))
-    parents, before = graph.parents[target], earlier(graph, target)
+    parents, before = graph.parents[target], graph.earlier(target)
     for name in sorted(before, key=lambda name: (name not in given, name not in parents)):
         states = rows[agreeing, graph.column(name)]
         commonest = np.bincount(states[states != MISSING], minlength=1).argmax()

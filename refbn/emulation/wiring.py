@@ -1,48 +1,74 @@
-"""Weights written down by hand, as connections between named slices."""
+"""Weights written down by hand, as wires between named slices.
 
+>>> x, y = Layout("x", a=2, b=1), Layout("y", c=2)
+>>> wire(x, y, (x.a, y.c, 3), (x.b.repeat(2), y.c, [4, 5])).weight.toarray()
+array([[3., 0.],
+       [0., 3.],
+       [4., 5.]])
+"""
+
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from refbn import nn
-from refbn.bayes.graph import Graph
+from refbn.emulation.layout import Layout, Slice
+from refbn.errors import InputError
 
-Wire: TypeAlias = tuple[ArrayLike, ArrayLike, ArrayLike]  # (from, to, weight), which broadcast
+Wire: TypeAlias = tuple[Slice, Slice, ArrayLike]  # (from, to, weight)
 
 
-def wire(n_in: int, n_out: int, *wires: Wire, bias: NDArray[np.float64] | None = None) -> nn.Linear:
-    """The linear layer in which each wire adds weight * x[from] to y[to].
+def wire(x: Layout, y: Layout, *wires: Wire, bias: Sequence[tuple[Slice, float]] = ()) -> nn.Linear:
+    """The linear layer in which a wire adds weight * x[from[i]] to y[to[i]], for each i.
 
-    Its weight is sparse: dense, those of a network of 1,000 variables would take gigabytes.
+    The two ends must be equally wide, and the weight is one number, or one for each i. The matrix
+    is sparse: dense, those of a network of 1,000 variables would take gigabytes.
     """
-    no_wire = (np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
-    spread = [no_wire, *(map(np.ravel, np.broadcast_arrays(*each)) for each in wires)]
-    source, destination, weight = map(np.concatenate, zip(*spread, strict=True))
-    return nn.Linear(sparse.csc_array((weight, (source, destination)), shape=(n_in, n_out)), bias)
+    entries = [(np.empty(0), np.empty(0, int), np.empty(0, int))]
+    for source, to, weight in wires:
+        if source.layout is not x or to.layout is not y:
+            raise InputError(f"a wire joins {source} to {to}, in a layer from {x} to {y}")
+        if len(source) != len(to) or np.shape(weight) not in ((), (len(to),)):
+            raise InputError(
+                f"cannot join {source} to {to}, with weights of shape {np.shape(weight)}"
+            )
+        entries.append((np.full(len(to), weight, float), source.positions, to.positions))
+    weights, rows, columns = map(np.concatenate, zip(*entries, strict=True))
+    offsets = np.zeros(y.width)
+    for to, offset in bias:
+        if to.layout is not y:
+            raise InputError(f"a bias is on {to}, in a layer from {x} to {y}")
+        np.add.at(offsets, to.positions, offset)
+    matrix = sparse.csc_array((weights, (rows, columns)), shape=(x.width, y.width))
+    return nn.Linear(matrix, offsets if bias else None)
 
 
-def indices(slices: dict[str, slice]) -> list[NDArray[np.int64]]:
-    """The positions that each slice covers."""
-    return [np.arange(part.start, part.stop) for part in slices.values()]
+def attention_head(
+    stream: Layout, score: Sequence[tuple[float, Slice, Slice]], average: Slice, into: Slice
+) -> nn.MultiHead:
+    """One head. A term (c, a, b) of the score adds c * (the query's slice a) . (the key's slice b).
+    The weighted mean of the slice `average` is added to the slice `into`."""
+    key = Layout("key", **{f"{i}: {b.name}": len(b) for i, (_, _, b) in enumerate(score)})
+    value = Layout("value", **{average.name: len(average)})
+    terms = list(zip(score, key, strict=True))
+    return nn.MultiHead(
+        query=wire(stream, key, *((a, part, c) for (c, a, _), part in terms)),
+        key=wire(stream, key, *((b, part, 1) for (_, _, b), part in terms)),
+        value=wire(stream, value, (average, value.whole, 1)),
+        out=wire(value, stream, (value.whole, into, 1)),
+    )
 
 
-def parent_pairs(
-    graph: Graph, variable: NDArray[np.int64]
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """All pairs (m, i) in which entry i of the values slice belongs to a parent of column m."""
-    size = len(graph.names)
-    edges = [
-        (m, graph.column(p), 1) for m, name in enumerate(graph.names) for p in graph.parents[name]
-    ]
-    child, entry = wire(size, size, *edges).weight[:, variable].nonzero()
-    return child, entry
+def no_attention(stream: Layout) -> nn.MultiHead:
+    head = Layout("head", unused=1)
+    return nn.MultiHead(
+        wire(stream, head), wire(stream, head), wire(stream, head), wire(head, stream)
+    )
 
 
-def no_attention(width: int) -> nn.MultiHead:
-    return nn.MultiHead(wire(width, 1), wire(width, 1), wire(width, 1), wire(1, width))
-
-
-def no_feed_forward(width: int) -> nn.FeedForward:
-    return nn.FeedForward(wire(width, 1), wire(1, width))
+def no_feed_forward(stream: Layout) -> nn.FeedForward:
+    units = Layout("units", unused=1)
+    return nn.FeedForward(wire(stream, units), wire(units, stream))

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from refbn.errors import InputError, excerpt, listing, located
+from refbn.errors import InputError, excerpt, located
 from refbn.formats.documents import load_document
 from refbn.formats.output import atomic_file
 from refbn.formats.source import MEGABYTE, Path, label, read_bytes
 from refbn.nn.layer import Array
-from refbn.nn.tree import Tree, named_arrays, with_arrays
 
 MAX_ARRAY_BYTES = 1024 * MEGABYTE
 
@@ -60,21 +59,6 @@ def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Array
     if about.get("kind") != kind:
         raise InputError(f"this is not a {kind}: it says that it is {excerpt(about.get('kind'))}")
     return about, arrays
-
-
-def take_like(arrays: dict[str, Array], blank: Tree) -> Tree:
-    """Remove from `arrays` one for each leaf of `blank`, and give them in its form."""
-    found = {}
-    for name, leaf in named_arrays(blank).items():
-        found[name] = array = arrays.pop(name, np.empty(0, bool))
-        if array.shape != leaf.shape or array.dtype != np.float32 or not np.isfinite(array).all():
-            raise InputError(f"it needs {name!r}: finite float32 numbers of shape {leaf.shape}")
-    return with_arrays(blank, found)
-
-
-def require_all_taken(arrays: Mapping[str, Array]) -> None:
-    if arrays:
-        raise InputError(f"it holds {listing(arrays, 3)}, which its settings have no place for")
 
 
 def parse_array(data: bytes) -> Array:

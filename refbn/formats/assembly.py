@@ -180,8 +180,8 @@ class LabelledTable:
         if self._rest is not None:
             table[:] = self._rest
         elif len(self._rows) < len(table):
-            lacking = next(row for row in range(len(table)) if row not in self._rows)
-            configuration = tuple(map(int, np.unravel_index(lacking, parents)))
+            absent = next(row for row in range(len(table)) if row not in self._rows)
+            configuration = tuple(map(int, np.unravel_index(absent, parents)))
             raise InputError(f"{row_name(self._graph, self._name, configuration)} is not given")
         if self._rows:
             table[list(self._rows)] = list(self._rows.values())

@@ -46,13 +46,13 @@ def match_columns(header: Sequence[str], names: Sequence[str]) -> list[int]:
     for position, heading in enumerate(header):
         if found := speller.find(heading):
             candidates[found[1]].append((found[0], position))
-    if lacking := [name for name, found in zip(names, candidates, strict=True) if not found]:
+    if absent := [name for name, found in zip(names, candidates, strict=True) if not found]:
         taken = {position for found in candidates for _, position in found}
         others = [text for at, text in enumerate(header) if text.strip() and at not in taken]
-        hint = f"among the other columns, {nearest(lacking[0], others)}"
-        if len(lacking) == len(names):
+        hint = f"among the other columns, {nearest(absent[0], others)}"
+        if len(absent) == len(names):
             hint += ". A header row must name the variables as the network does"
-        raise InputError(f"no column for {listing(lacking)}; {hint}")
+        raise InputError(f"no column for {listing(absent)}; {hint}")
     for name, ranked in zip(names, map(sorted, candidates), strict=True):
         if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
             raise InputError(f"columns {ranked[0][1] + 1} and {ranked[1][1] + 1} are both {name!r}")

@@ -46,19 +46,19 @@ def _loosely(text: str) -> Hashable:
 class Speller:
     """Finds a known name exactly, then without outer spaces, then by value or in any case."""
 
-    LEVELS: tuple[Callable[[str], Hashable], ...] = (str, tidy, _loosely)
+    KEYS: tuple[Callable[[str], Hashable], ...] = (str, tidy, _loosely)
     LOOSE = 2
 
     def __init__(self, known: Sequence[str]) -> None:
-        self._lookups: list[dict[Hashable, list[int]]] = [{} for _ in self.LEVELS]
+        self._lookups: list[dict[Hashable, list[int]]] = [{} for _ in self.KEYS]
         for index, name in enumerate(known):
-            for key, lookup in zip(self.LEVELS, self._lookups, strict=True):
+            for key, lookup in zip(self.KEYS, self._lookups, strict=True):
                 lookup.setdefault(key(name), []).append(index)
 
     def find(self, text: str) -> tuple[int, int] | None:
-        """(level, index) of the one name that the text can mean."""
-        for level, (key, lookup) in enumerate(zip(self.LEVELS, self._lookups, strict=True)):
+        """(looseness, index) of the one name that the text can mean."""
+        for looseness, (key, lookup) in enumerate(zip(self.KEYS, self._lookups, strict=True)):
             found = lookup.get(key(unguard(text))) or lookup.get(key(text)) or []
             if len(found) == 1:
-                return level, found[0]
+                return looseness, found[0]
         return None

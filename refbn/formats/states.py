@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Sequence
 from decimal import Decimal
 
 import numpy as np
@@ -46,12 +47,19 @@ def to_rows(cells: Cells, graph: Graph) -> Rows:
     return rows
 
 
-def states_in(cells: Cells) -> dict[str, list[str]]:
-    """Each column's values, sorted: by size if they are all numbers, and otherwise as text."""
+def states_in(cells: Cells, usual: Sequence[str] = ()) -> dict[str, list[str]]:
+    """Each column's values, sorted: by size if they are all numbers, and otherwise as text.
+
+    A column that shows only some of the `usual` states still has them all.
+    """
     _refuse_repeated_header(cells)
-    states = {}
+    states, speller = {}, Speller(usual)
     for column, name in enumerate(cells.names):
         values = {tidy(cells.texts[code]) for code in cells.used(column)} - set(MISSING_MARKS)
+        found = [speller.find(value) for value in values]
+        if all(found) and len({each[1] for each in found if each}) < len(usual):
+            states[name] = list(usual)
+            continue
         if not values:
             raise InputError(f"the column {name!r} has no values to take its states from")
         if len(values) > FEW:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -33,10 +33,12 @@ def read_rows(graph: Graph, data: Data) -> Rows:
         return to_rows(cells, graph)
 
 
-def read_graph_and_rows(parents: Mapping[str, Sequence[str]], data: Data) -> tuple[Graph, Rows]:
+def read_graph_and_rows(
+    parents: Mapping[str, Sequence[str]], data: Data, usual: Sequence[str] = ()
+) -> tuple[Graph, Rows]:
     """A table's rows, and the graph with these parents and the states that the table shows."""
     with _opened(data, list(parents)) as cells:
-        graph = Graph(states_in(cells), parents)
+        graph = Graph(states_in(cells, usual), parents)
         return graph, to_rows(cells, graph)
 
 
@@ -75,8 +77,8 @@ def delimiter_for(path: Path) -> str:
     return "\t" if extension(path) == ".tsv" else ","
 
 
-def format_rows(graph: Graph, rows: Rows, delimiter: str = ",") -> Iterator[str]:
-    """Delimited text with state names, in pieces."""
+def format_rows(graph: Graph, chunks: Iterable[Rows], delimiter: str = ",") -> Iterator[str]:
+    """Delimited text with state names, in pieces. The rows may come in several chunks."""
     spellings = []
     for name, states in graph.states.items():
         taken = set(map(tidy, states))
@@ -87,10 +89,11 @@ def format_rows(graph: Graph, rows: Rows, delimiter: str = ",") -> Iterator[str]
             np.array([*map(_cell, states), mark], dtype=object)
         )  # index -1 is the mark
     yield delimiter.join(map(_cell, graph.names)) + "\n"
-    for start in range(0, len(rows), 10_000):
-        chunk = rows[start : start + 10_000]
-        columns = [spelling[chunk[:, column]] for column, spelling in enumerate(spellings)]
-        yield "\n".join(map(delimiter.join, zip(*columns, strict=True))) + "\n"
+    for rows in chunks:
+        for start in range(0, len(rows), 10_000):
+            piece = rows[start : start + 10_000]
+            columns = [spelling[piece[:, column]] for column, spelling in enumerate(spellings)]
+            yield "\n".join(map(delimiter.join, zip(*columns, strict=True))) + "\n"
 
 
 def _cell(text: str) -> str:

@@ -14,7 +14,6 @@ from refbn.bayes.graph import Graph
 from refbn.bayes.rows import Rows, blank_rows, cell_index, configurations
 from refbn.bayes.sampling import draw
 from refbn.bayes.tables import Table
-from refbn.emulation.prompt import earlier
 from refbn.learning.settings import Settings
 from refbn.nn.layer import Array, Mask
 
@@ -30,7 +29,7 @@ class Episodes:
 
 
 def shown(graph: Graph, target: str) -> tuple[str, ...]:
-    return (*earlier(graph, target), target)
+    return (*graph.earlier(target), target)
 
 
 def most_tokens(graph: Graph, target: str, n_rows: int) -> int:

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refbn import nn
 from refbn.bayes.tables import as_distribution, total_variation
-from refbn.emulation.merging import MAX_TOKENS
+from refbn.emulation.fast.merging import MAX_TOKENS, merged_forward
 from refbn.emulation.model import Model
-from refbn.emulation.prompt import earlier
 from refbn.errors import InputError, require_count, require_type
 from refbn.learning.episodes import Episodes, draw_episodes, most_tokens
-from refbn.learning.model import TrainedModel
-from refbn.learning.objective import episode_forward
+from refbn.learning.objective import episode_prompt
 from refbn.learning.posterior import matching_counts, posterior, same_real_parents, tally
 from refbn.learning.settings import Settings, require_trainable
 from refbn.nn.layer import Array
@@ -64,9 +63,9 @@ def evaluate(
 
 
 def task_of(model: Model) -> Settings:
-    """A construction was trained on nothing, and gets the paper's task."""
+    """A model that was trained on nothing gets the paper's task."""
     require_trainable(require_type(model, Model).graph)
-    return model.settings if isinstance(model, TrainedModel) else Settings()
+    return model.design.training_settings or Settings()
 
 
 def context_sizes(rows: Sequence[int]) -> list[int]:
@@ -91,10 +90,13 @@ def unseen(model: Model, n_rows: int, episodes: int, seed: int) -> Iterator[Epis
             yield draw_episodes(graph, settings, target, n_rows, min(batch, each - start), 1, rng)
 
 
-def predictions(model: Model, episodes: Episodes) -> Array:
+def predictions(model: Model, episodes: Episodes, recorder: nn.Recorder | None = None) -> Array:
     """-> (B, Q, K)"""
-    answers, _ = episode_forward(model.weights, model.graph, episodes)
-    return model._probabilities(answers, episodes.target)
+    weights, prompt = model.weights, episode_prompt(model.weights, model.graph, episodes)
+    answers, _ = merged_forward(
+        weights, prompt, episodes.copies, gradients=False, recorder=recorder
+    )
+    return model.design.probabilities(answers, episodes.target)
 
 
 def summarise(n_rows: int, values: dict[str, Array]) -> Score:
@@ -108,7 +110,7 @@ def _standard_error(values: Array) -> float:
 
 def _distances(model: Model, episodes: Episodes) -> dict[str, Array]:
     graph, settings = model.graph, task_of(model)
-    before = earlier(graph, episodes.target)
+    before = graph.earlier(episodes.target)
     on_parents = tally(graph, episodes, same_real_parents(graph, episodes))
     on_earlier = matching_counts(graph, episodes, before)
     belief = posterior(graph, settings, episodes)

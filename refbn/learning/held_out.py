@@ -48,13 +48,14 @@ def score_held_out(
         chosen = rng.choice(complete, n_held_out, replace=False)
         others = np.setdiff1d(np.arange(len(data)), chosen)
         held_out, context = data[chosen], data[rng.choice(others, n_rows, replace=False)]
-        said = [
+        predicted = [
             model.predict(context, held_out, name)[np.arange(n_held_out), held_out[:, column]]
             for column, name in enumerate(graph.names)
         ]
         totals = [fit(graph, context, prior=a).log_likelihood(held_out) for a in PRIORS.values()]
         return [
-            -total / held_out.size for total in (np.log(np.maximum(said, 1e-300)).sum(), *totals)
+            -total / held_out.size
+            for total in (np.log(np.maximum(predicted, 1e-300)).sum(), *totals)
         ]
 
     work = [(n_rows, number) for number in range(splits) for n_rows in sizes]

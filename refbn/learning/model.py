@@ -12,15 +12,62 @@ import numpy as np
 
 from refbn import nn
 from refbn.bayes.graph import Graph
-from refbn.bayes.rows import MISSING, Rows
-from refbn.emulation.merging import MAX_TOKENS
-from refbn.emulation.model import Model
-from refbn.emulation.prompt import prompt_widths, show_only
-from refbn.emulation.transformer import Weights
+from refbn.bayes.rows import MISSING, Rows, show_only
+from refbn.emulation.description import Description
+from refbn.emulation.design import Design, Reading
+from refbn.emulation.fast.merging import MAX_TOKENS, merge
+from refbn.emulation.model import Model, Weights
+from refbn.emulation.prompt import prompt_widths
 from refbn.errors import InputError, listing, notify, require_type
-from refbn.learning.episodes import most_tokens, shown
+from refbn.learning.episodes import shown
 from refbn.learning.settings import Settings
-from refbn.nn.layer import Array, Mask
+from refbn.nn.layer import Array
+
+
+@dataclass(frozen=True)
+class Trained(Design):
+    settings: Settings
+
+    fills_gaps = True
+    any_state_names = True
+
+    @property
+    def training_settings(self) -> Settings:
+        return self.settings
+
+    def read(self, rows: Rows, queries: Rows, target: str) -> Reading:
+        """Make the prompt like an episode, which stops at the target and has no missing cell.
+
+        As in counting, a row that lacks the target or a parent is left out. Other missing cells
+        cannot matter to the right answer, and get their column's most common state.
+        """
+        graph = self.graph
+        family = [graph.column(name) for name in (*graph.parents[target], target)]
+        used = np.asarray((rows[:, family] != MISSING).all(axis=1))
+        rows = rows[used]
+        common = [np.bincount(column[column != MISSING], minlength=1).argmax() for column in rows.T]
+        rows, queries = (np.where(each == MISSING, common, each) for each in (rows, queries))
+        rows = show_only(graph, rows, shown(graph, target))
+        if len(rows) > MAX_TOKENS and len(merge(rows)[0]) > MAX_TOKENS:
+            raise InputError(f"a trained model takes at most {MAX_TOKENS:,} distinct rows")
+        if len(rows) > (trained := self.settings.max_rows):
+            notify(f"this model was trained on at most {trained:,} rows, and may be off on more")
+        return Reading(rows, queries, used)
+
+    def probabilities(self, answers: Array, target: str) -> Array:
+        return nn.softmax(nn.log_softplus(super().probabilities(answers, target))[0])[0]
+
+    def describe(self, weights: Weights) -> Description:
+        return replace(
+            super().describe(weights),
+            origin="The model was trained on other, random networks, and never saw these rows.",
+            prompt="As in training, the variables after the target are hidden.",
+            scores=lambda target: (
+                ", as it has learned to. The weight that it gives itself can act as a prior."
+            ),
+            answer="The answer is read from the query's stream, and normalised.",
+            caveat="Nothing is proven for a trained model, which aims at the truth, not the MLE.",
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,8 +75,9 @@ class TrainedModel(Model):
     settings: Settings
     losses: Array  # on the batch of each step so far
 
-    def _probabilities(self, answers: Array, target: str) -> Array:
-        return nn.softmax(nn.log_softplus(super()._probabilities(answers, target))[0])[0]
+    @property
+    def design(self) -> Design:
+        return Trained(self.graph, self.settings)
 
     def with_graph(self, graph: Graph) -> "TrainedModel":
         """The same model, under the state names of another declaration of its graph.
@@ -54,28 +102,6 @@ class TrainedModel(Model):
                     f"but here it has {listing(graph.states[name])}"
                 )
         return replace(self, graph=Graph({n: graph.states[n] for n in own.names}, own.parents))
-
-    def _usable(self, rows: Rows, target: str) -> Mask:
-        """As in counting, a row that lacks the target or a parent is left out."""
-        family = [self.graph.column(name) for name in (*self.graph.parents[target], target)]
-        return np.asarray((rows[:, family] != MISSING).all(axis=1))
-
-    def _prepare(self, rows: Rows, queries: Rows, target: str) -> tuple[Rows, Rows]:
-        """Make the prompt like an episode, which stops at the target and has no missing cell.
-
-        Those that are still missing cannot matter to the right answer, and get their column's most
-        common state.
-        """
-        graph = self.graph
-        common = [np.bincount(column[column != MISSING], minlength=1).argmax() for column in rows.T]
-        rows, queries = (np.where(each == MISSING, common, each) for each in (rows, queries))
-        rows = show_only(graph, rows, shown(graph, target))
-        crowded = most_tokens(graph, target, len(rows)) > MAX_TOKENS
-        if crowded and len(np.unique(rows, axis=0)) > MAX_TOKENS:
-            raise InputError(f"a trained model takes at most {MAX_TOKENS:,} distinct rows")
-        if len(rows) > (trained := self.settings.max_rows):
-            notify(f"this model was trained on at most {trained:,} rows, and may be off on more")
-        return rows, queries
 
     def __repr__(self) -> str:
         return f"<TrainedModel for {len(self.graph.names)} variables, {len(self.losses):,} steps>"

@@ -41,21 +41,21 @@ class Posterior:
         shape = (*self.alpha.shape[1:-1], 1)
         if self.alpha.shape[-1] == 1:
             return np.ones(shape)
-        level = np.full(shape, 0.5)
+        probability = np.full(shape, 0.5)
         if self.alpha.shape[-1] > 2:
-            level = _solve(lambda t: self._quantile(t).sum(axis=-1, keepdims=True) - 1, shape)
-        answer = self._quantile(level)
+            probability = _solve(lambda t: self._quantile(t).sum(axis=-1, keepdims=True) - 1, shape)
+        answer = self._quantile(probability)
         return np.asarray(answer / answer.sum(axis=-1, keepdims=True))
 
-    def _quantile(self, level: Array) -> Array:
+    def _quantile(self, probability: Array) -> Array:
         a, b = self.alpha, _rest(self.alpha)
         below, mass = betainc(a, b, self.margin), _mass(a, b, self.margin)
         if len(self.weights) == 1:
-            return np.asarray(betaincinv(a, b, below + level * mass)[0])
+            return np.asarray(betaincinv(a, b, below + probability * mass)[0])
 
         def excess(x: Array) -> Array:
             cdf = np.clip((betainc(a, b, x) - below) / mass, 0, 1)
-            return np.asarray((self.weights * cdf).sum(axis=0) - level)
+            return np.asarray((self.weights * cdf).sum(axis=0) - probability)
 
         return _solve(excess, a.shape[1:])
 

@@ -7,20 +7,17 @@ needs block 1's feed-forward and block 2's attention, and has no use for the oth
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from refbn import nn
 from refbn.bayes.tables import total_variation
 from refbn.emulation.model import Model
-from refbn.emulation.prompt import earlier
 from refbn.errors import InputError
 from refbn.learning.episodes import Episodes
 from refbn.learning.evaluation import Score, predictions, summarise, task_of, unseen
-from refbn.learning.objective import episode_forward
 from refbn.learning.posterior import same_real_parents
-from refbn.nn.layer import Array, Output
+from refbn.nn.layer import Array
 
 
 def probe(model: Model, *, rows: int = 100, episodes: int = 2000, seed: int = 0) -> Score:
@@ -40,13 +37,8 @@ def probe(model: Model, *, rows: int = 100, episodes: int = 2000, seed: int = 0)
 
 def _attention(model: Model, episodes: Episodes) -> Iterator[tuple[str, Array]]:
     """Of the attention that the query gives to the context, the share on matching rows."""
-    graph, seen = model.graph, []
-
-    def watched(q: Array, k: Array, v: Array, **options: Any) -> Output[tuple[Array, ...]]:
-        seen.append(nn.attention_weights(q, k, **options)[0][:, :, -1, :-1])  # (B, H, U)
-        return nn.attention(q, k, v, **options)
-
-    episode_forward(model.weights, graph, episodes, watched)
+    graph, recorder = model.graph, nn.Recorder()
+    predictions(model, episodes, recorder)
     matching = same_real_parents(graph, episodes)[:, 0]  # (B, U)
     # With no parent or no matching row, there is nothing to choose.
     telling = episodes.edges.any(axis=1) & (matching * episodes.copies).any(axis=1)
@@ -56,7 +48,8 @@ def _attention(model: Model, episodes: Episodes) -> Iterator[tuple[str, Array]]:
         return np.asarray(((weights * matching).sum(axis=1) / total)[telling])
 
     yield "attention by chance", share(episodes.copies)
-    for block, weights in enumerate(seen, start=1):
+    for block, attention in enumerate(recorder.attention, start=1):
+        weights = attention[:, :, -1, :-1]  # from the query to the context: (B, H, U)
         for head in range(weights.shape[1]):
             which = f", head {head + 1}" if weights.shape[1] > 1 else ""
             yield f"attention in block {block}{which}", share(weights[:, head])
@@ -66,7 +59,7 @@ def _changes(model: Model, episodes: Episodes) -> Iterator[tuple[str, Array]]:
     """How far the answer moves when one variable of the query takes its next state."""
     graph, before = model.graph, predictions(model, episodes)
     edges = dict(zip(graph.parents[episodes.target], episodes.edges.T, strict=True))
-    for name in earlier(graph, episodes.target):
+    for name in graph.earlier(episodes.target):
         queries, column = episodes.queries.copy(), graph.column(name)
         queries[..., column] = (queries[..., column] + 1) % graph.sizes[column]
         after = predictions(model, replace(episodes, queries=queries))
@@ -92,4 +85,4 @@ def _ablations(model: Model) -> Iterator[tuple[str, Model]]:
             "'s feed-forward": replace(block, feed_forward=feed),
         }.items():
             weights = replace(model.weights, blocks=(*blocks[:i], changed, *blocks[i + 1 :]))
-            yield f"distance without block {i + 1}{name}", replace(model, weights=weights)
+            yield f"distance without block {i + 1}{name}", model.with_weights(weights)

@@ -2,68 +2,79 @@
 
 import math
 import os
-import time
-from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from refbn.bayes.graph import Graph
-from refbn.emulation.transformer import Weights
+from refbn.emulation.model import Weights
 from refbn.errors import InputError, notify, require_type
-from refbn.formats.output import require_writable
 from refbn.formats.source import Path
-from refbn.learning.checkpoints import Checkpoint, read_checkpoint, write_checkpoint
+from refbn.learning.checkpoints import KIND, about_model, read_model
 from refbn.learning.episodes import draw_episodes, most_tokens
-from refbn.learning.loop import Recipe, State, descend
 from refbn.learning.model import TrainedModel, initial_weights
 from refbn.learning.objective import episode_loss
-from refbn.learning.settings import NAMES, Settings, choose_settings
+from refbn.learning.settings import Settings, choose_settings
 from refbn.progress import Progress
+from refbn.training import Recipe, minimise
+from refbn.training.runs import working_file
 
-SAVE_EVERY = 5.0  # seconds: the most work that a kill can lose
 REPLAYED = 20
 FULL_BATCH_TOKENS = 32  # above this many in a context, a batch has fewer episodes
+MAX_WEIGHT = 1e3  # with norms and a bounded loss, nothing else shows that the weights have run away
 
 
 def train(
-    graph: Graph, *, checkpoint: Path | None = None, progress: Progress | None = None, **given: Any
+    graph: Graph,
+    *,
+    checkpoint: Path | None = None,
+    resume: bool = False,
+    progress: Progress | None = None,
+    **given: Any,
 ) -> TrainedModel:
     """Learn to predict each variable of any network on this graph from the rows in the prompt.
 
     The other keywords are the settings in docs/training.md. With a checkpoint, the run is saved as
-    it goes, and the same call picks it up again after a stop.
+    it goes, and the same call picks it up again after a stop. With `resume`, the checkpoint must
+    exist and supplies the settings, and a finished one is returned as it is.
     """
-    settings = choose_settings(require_type(graph, Graph), **given)
-    run = Checkpoint(graph, settings, State(initial_weights(graph, settings)))
-    if checkpoint is not None:
-        require_writable(checkpoint)
-        working = working_file(checkpoint)
-        run = _resumed(run, working) if os.path.isfile(working) else run
+    require_type(graph, Graph)
+    if resume:
+        if checkpoint is None:
+            raise InputError("resume needs the checkpoint to go on from")
+        working = working_file(checkpoint, KIND)
+        model, resumable = read_model(working if os.path.exists(working) else checkpoint)
+        given = asdict(model.settings) | given
+        if not resumable:
+            if (model.graph, model.settings) != (graph, choose_settings(graph, **given)):
+                raise InputError(
+                    f"{checkpoint} is finished, and has another graph or other settings"
+                )
+            return model
+    settings = choose_settings(graph, **given)
     recipe = Recipe(
-        settings.steps, settings.rate, settings.seed, "muon", warmup=settings.steps // 50
+        settings.steps,
+        settings.rate,
+        seed=settings.seed,
+        optimiser="muon",
+        muon_except=("read_in", "read_out"),
+        warmup=settings.steps // 50,
+        max_weight=MAX_WEIGHT,
     )
-    states = descend(run.state, partial(batch_loss, graph, settings), recipe, progress)
-    saved = time.monotonic()
-    try:
-        for state in states:
-            run = Checkpoint(graph, settings, state)
-            if checkpoint is not None and time.monotonic() > saved + SAVE_EVERY:
-                write_checkpoint(working, run)
-                saved = time.monotonic()
-    except KeyboardInterrupt:
-        if checkpoint is not None:
-            write_checkpoint(working, run)
-            notify(f"stopped after step {run.state.step:,}; run it again to go on from {working}")
-        raise
-    if checkpoint is not None:
-        write_checkpoint(checkpoint, run)
-        if working != os.fspath(checkpoint):
-            with suppress(FileNotFoundError):
-                os.remove(working)
-    _notify_unless_learned(run, recipe)
-    return run.model()
+    state = minimise(
+        initial_weights(graph, settings),
+        partial(batch_loss, graph, settings),
+        recipe,
+        checkpoint=checkpoint,
+        about=about_model(graph, settings),
+        kind=KIND,
+        progress=progress,
+    )
+    model = TrainedModel(graph, state.parameters, settings, state.losses)
+    _notify_unless_learned(model, recipe)
+    return model
 
 
 def batch_loss(
@@ -82,38 +93,11 @@ def batch_loss(
     return episode_loss(weights, graph, episodes, settings.loss)
 
 
-def working_file(path: Path) -> str:
-    """Where an unfinished run goes: the path itself, unless that holds something else."""
-    path = os.fspath(path)
-    with suppress(InputError):
-        if not os.path.exists(path) or (
-            os.path.isfile(path) and not read_checkpoint(path).finished
-        ):
-            return path
-    return f"{path}.part"
-
-
-def _notify_unless_learned(run: Checkpoint, recipe: Recipe) -> None:
+def _notify_unless_learned(model: TrainedModel, recipe: Recipe) -> None:
     """A rate can be far too high without diverging. Replay the last batches on a blank model."""
     if recipe.steps >= 10 * REPLAYED:
-        blank = partial(
-            batch_loss, run.graph, run.settings, initial_weights(run.graph, run.settings)
-        )
+        graph, settings = model.graph, model.settings
+        blank = partial(batch_loss, graph, settings, initial_weights(graph, settings))
         guessing = np.mean([blank(recipe.rng_at(recipe.steps - i))[0] for i in range(REPLAYED)])
-        if run.state.losses[-REPLAYED:].mean() > 0.99 * guessing:
+        if model.losses[-REPLAYED:].mean() > 0.99 * guessing:
             notify("the model is no better than a uniform guess; try another rate, or more steps")
-
-
-def _resumed(wanted: Checkpoint, path: str) -> Checkpoint:
-    found = read_checkpoint(path)
-    pairs = {
-        name: (getattr(found.settings, name), getattr(wanted.settings, name)) for name in NAMES
-    }
-    differences = [
-        f"{name}={old!r}, not {new!r}" for name, (old, new) in pairs.items() if old != new
-    ]
-    if found.graph != wanted.graph or differences:
-        what = "another graph" if found.graph != wanted.graph else "; ".join(differences)
-        raise InputError(f"{path} holds an unfinished run with {what}: resume it, or delete it")
-    notify(f"going on from step {found.state.step:,} of {path}")
-    return found

@@ -31,10 +31,10 @@ def additive_attention(
     It holds a (T, S, hidden) array where a dot product needs (T, S), which is why it lost.
     backward gives (d_additive, dq, dk, dv), and d_bias if there is a bias.
     """
-    asked, back_query = linear(p.query, q)
-    offered, back_key = linear(p.key, k)
-    require_shapes(asked, offered, v)
-    hidden = np.tanh(asked[..., :, None, :] + offered[..., None, :, :])  # (..., T, S, hidden)
+    projected_q, back_query = linear(p.query, q)
+    projected_k, back_key = linear(p.key, k)
+    require_shapes(projected_q, projected_k, v)
+    hidden = np.tanh(projected_q[..., :, None, :] + projected_k[..., None, :, :])
     scores, back_score = linear(p.score, hidden)
     if scores.shape[-1] != 1:
         raise InputError(f"the score weight must have shape (hidden, 1): {p.score.weight.shape}")

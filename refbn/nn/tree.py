@@ -4,7 +4,7 @@ Anything else in them, such as a head count, is a setting and is carried along u
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,20 +17,41 @@ from refbn.nn.layer import Array
 
 Tree = TypeVar("Tree")
 ARRAYS = (np.ndarray, sparse.sparray, sparse.spmatrix)
+NUMBERS = (int, float, np.number)
 
 
 def named_arrays(tree: Any) -> dict[str, Array]:
     """Every leaf under its dotted name, such as "blocks.0.attention.query.weight"."""
-    found: dict[str, Array] = {}
-    _rebuild(tree, "", found.setdefault)
-    return found
+    return arrays_and_numbers(tree)[0]
+
+
+def arrays_and_numbers(tree: Any) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The leaves, and the settings that are bare numbers, each under its dotted name."""
+    arrays: dict[str, Array] = {}
+    numbers: dict[str, Any] = {}
+
+    def collect(node: Any, name: str) -> None:
+        if isinstance(node, ARRAYS):
+            leaf: Any = node
+            if leaf.dtype.kind == "f":
+                if name in arrays:
+                    raise InputError(f"two arrays have the dotted name {name!r}")
+                arrays[name] = leaf
+        elif isinstance(node, NUMBERS):
+            numbers[name] = node
+        else:
+            for key, child in _children(node):
+                if child is not None:
+                    collect(child, f"{name}.{key}" if name else str(key))
+
+    collect(tree, "")
+    return arrays, numbers
 
 
 def with_arrays(tree: Tree, arrays: Mapping[str, Array]) -> Tree:
     """A tree like this one, with the leaves that `arrays` names in place of its own."""
     _require_same_leaves(named_arrays(tree), arrays)
-    rebuilt: Tree = _rebuild(tree, "", lambda name, _: arrays[name])
-    return rebuilt
+    return rebuild(tree, lambda name, _: arrays[name])
 
 
 def map_arrays(function: Callable[..., Array], tree: Tree, *others: Tree) -> Tree:
@@ -38,8 +59,7 @@ def map_arrays(function: Callable[..., Array], tree: Tree, *others: Tree) -> Tre
     own, rest = named_arrays(tree), [named_arrays(other) for other in others]
     for other in rest:
         _require_same_leaves(own, other)
-    mapped: Tree = _rebuild(tree, "", lambda name, leaf: function(leaf, *(r[name] for r in rest)))
-    return mapped
+    return rebuild(tree, lambda name, leaf: function(leaf, *(r[name] for r in rest)))
 
 
 def as_dtype(tree: Tree, dtype: DTypeLike) -> Tree:
@@ -47,39 +67,39 @@ def as_dtype(tree: Tree, dtype: DTypeLike) -> Tree:
     return map_arrays(lambda leaf: leaf.astype(dtype), tree)
 
 
-def flatten(tree: Any) -> Array:
-    """All leaves, end to end, as one vector."""
-    return np.concatenate([leaf.ravel() for leaf in named_arrays(tree).values()])
+def rebuild(tree: Tree, visit: Callable[[str, Array], Array]) -> Tree:
+    """A tree like this one, with visit(dotted name, leaf) in place of each leaf."""
+
+    def rebuilt(node: Any, name: str) -> Any:
+        if isinstance(node, ARRAYS):
+            leaf: Any = node
+            # Arithmetic turns an array with no axes into a scalar, which would stop being a leaf.
+            new = visit(name, leaf) if leaf.dtype.kind == "f" else leaf
+            return np.asarray(new) if isinstance(new, np.generic) else new
+        kind: Any = type(node)
+        at = f"{name}." if name else ""
+        parts = {
+            key: child if child is None else rebuilt(child, f"{at}{key}")
+            for key, child in _children(node)
+        }
+        if _field_names(kind) is not None:
+            return kind(**parts)
+        if isinstance(node, tuple | list):
+            return getattr(node, "_make", kind)(parts.values())  # a named tuple has _make
+        return parts if isinstance(node, dict) else node
+
+    new_tree: Tree = rebuilt(tree, "")
+    return new_tree
 
 
-def unflattener(tree: Tree) -> Callable[[Array], Tree]:
-    """The function that undoes flatten for trees like this one. Its leaves view the vector."""
-    places, start = {}, 0
-    for name, leaf in named_arrays(tree).items():
-        places[name] = slice(start, start := start + leaf.size)
-    return lambda vector: _rebuild(tree, "", lambda name, a: vector[places[name]].reshape(a.shape))
-
-
-def _rebuild(node: Any, name: str, visit: Callable[[str, Array], Array]) -> Any:
-    if node is None or isinstance(node, int | float | str):
-        return node
-    if isinstance(node, ARRAYS):
-        leaf: Any = node
-        # Arithmetic turns an array with no axes into a scalar, which would stop being a leaf.
-        new = visit(name, leaf) if leaf.dtype.kind == "f" else leaf
-        return np.asarray(new) if isinstance(new, np.generic) else new
+def _children(node: Any) -> Iterable[tuple[Any, Any]]:
+    """(key, subtree) for each part of a dataclass, a tuple, a list or a dict."""
     kind: Any = type(node)
-    at = f"{name}." if name else ""
     if (fields := _field_names(kind)) is not None:
-        return kind(
-            **{field: _rebuild(getattr(node, field), at + field, visit) for field in fields}
-        )
-    if isinstance(node, tuple | list):
-        items = [_rebuild(value, f"{at}{index}", visit) for index, value in enumerate(node)]
-        return getattr(node, "_make", type(node))(items)  # a named tuple has _make
+        return [(field, getattr(node, field)) for field in fields]
     if isinstance(node, dict):
-        return {key: _rebuild(value, f"{at}{key}", visit) for key, value in node.items()}
-    return node
+        return node.items()
+    return enumerate(node) if isinstance(node, tuple | list) else ()
 
 
 @cache  # a training step walks several trees, and looking these up took a tenth of its time

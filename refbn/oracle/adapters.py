@@ -4,12 +4,9 @@ An adapted function returns (output, backward), like a layer of refbn.nn. Neithe
 imported until one is called.
 """
 
-import copy
 import importlib
 import sys
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -70,28 +67,10 @@ def prepared(adapter: Adapter, dtype: str, gradients: bool) -> Adapter:
     return replace(adapter, dtype=dtype, gradients=gradients)
 
 
-def detect(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dtype: str) -> Any:
-    """The function as it is, or adapted if one call shows that it works in PyTorch or JAX."""
-    libraries = [name for name in ("torch", "jax") if name in sys.modules]
-    if isinstance(function, Adapter) or not libraries:
-        return function
-
-    def attempt(candidate: Any) -> Any:
-        with warnings.catch_warnings(), suppress(Exception, SystemExit):
-            warnings.simplefilter("ignore")
-            return candidate(*copy.deepcopy(args), **copy.deepcopy(kwargs))
-        return None
-
-    if (returned := attempt(function)) is not None:  # JAX takes NumPy arrays, but returns its own
-        first = returned[0] if isinstance(returned, tuple) and returned else returned
-        return from_jax(function) if type(first).__module__.startswith("jax") else function
-    adapters = [Adapter(function, name, dtype=dtype, gradients=False) for name in libraries]
-    working = [adapter for adapter in adapters if attempt(adapter) is not None]
-    # If it fails every way, the useful error is the one from the library that it has in scope.
-    scope = getattr(function, "__globals__", {}).values()
-    imported = {value.__name__.split(".")[0] for value in scope if isinstance(value, ModuleType)}
-    likely = working or [a for a in adapters if a.library in imported and "numpy" not in imported]
-    return Adapter(function, likely[0].library) if likely else function
+def is_jax_array(returned: Any) -> bool:
+    """Of a function's result, or the first of several."""
+    first = returned[0] if isinstance(returned, tuple) and returned else returned
+    return "jax" in sys.modules and isinstance(first, sys.modules["jax"].Array)
 
 
 def _run_torch(adapter: Adapter, arguments: dict[Any, Any], floats: list[Any]) -> Any:

@@ -1,7 +1,7 @@
 """A test case is built from named choices, each from a list that has its simplest value first.
 
-That one description serves four uses. A check deals the choices from shuffled decks, so that every
-regime comes up in its turn and a seed means the same cases in every version of Hypothesis. A
+That one description serves four uses. A check takes each list in shuffled turns, so that every
+regime comes up equally often and a seed means the same cases in every version of Hypothesis. A
 strategy draws them from Hypothesis. Shrinking moves them to the front, and a replay names them.
 """
 
@@ -45,6 +45,12 @@ class Picker:
         return {name: value for name, value in self.made.items() if value != self.offered[name][0]}
 
 
+def with_current_names(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Users keep replays in their tests, so a choice still answers to its released name."""
+    renamed = {"shift" if name == "level" else name: value for name, value in recipe.items()}
+    return renamed | ({"scores": "shifted"} if renamed.get("scores") == "level" else {})
+
+
 def replay(recipe: Mapping[str, Any]) -> Picker:
     def choose(name: str, values: Sequence[Any]) -> Any:
         return recipe[name] if name in recipe and recipe[name] in values else values[0]
@@ -52,20 +58,20 @@ def replay(recipe: Mapping[str, Any]) -> Picker:
     return Picker(choose)
 
 
-def deal(
+def generate_choices(
     rng: np.random.Generator, recipe: Mapping[str, Any] | None = None, per_shape: int = 1
 ) -> Iterator[Picker]:
     """The simplest case, and then cases without end. A recipe holds some choices fixed."""
     fixed = dict(recipe or {})
-    decks: dict[tuple[str, int], list[int]] = {}
+    unused: dict[tuple[str, int], list[int]] = {}  # of each list, until it is shuffled again
 
     def choose(name: str, values: Sequence[Any]) -> Any:
         if name in fixed and fixed[name] in values:
             return fixed[name]
-        deck = decks.setdefault((name, len(values)), [])
-        if not deck:
-            deck += rng.permutation(len(values)).tolist()
-        value = values[deck.pop()]
+        waiting = unused.setdefault((name, len(values)), [])
+        if not waiting:
+            waiting += rng.permutation(len(values)).tolist()
+        value = values[waiting.pop()]
         if name in SIZES:
             fixed[name] = value
         return value

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from refbn.oracle.choices import Picker, deal, shrink
+from refbn.oracle.choices import Picker, generate_choices, shrink
 from refbn.oracle.judging import Subject, Verdict, bound_share, judge
 from refbn.oracle.kind import Case, Expected, Kind
 from refbn.randomness import generator
@@ -41,7 +41,9 @@ def investigate(
 
     def varied(recipe: Mapping[str, Any]) -> Iterator[Picker]:
         """Cases that keep what the failure needed, and vary all the rest."""
-        return deal(generator(seed + 1), {k: v for k, v in recipe.items() if k != "seed"})
+        return generate_choices(
+            generator(seed + 1), {k: v for k, v in recipe.items() if k != "seed"}
+        )
 
     def smallest(picker: Picker, verdict: Verdict) -> tuple[Picker, list[Verdict]]:
         failures, deadline = [verdict], time.monotonic() + PATIENCE
@@ -61,12 +63,16 @@ def investigate(
     picker, failures = smallest(picker, verdict)
     if failures[-1].wrong is None:
         return picker, failures[-1], []
-    others = trials(varied(picker.recipe()), kind.witnesses) + trials(varied({}), kind.witnesses)
+    others = trials(varied(picker.recipe()), kind.follow_up_cases) + trials(
+        varied({}), kind.follow_up_cases
+    )
     forward = [pair for pair in others if pair[1].wrong and not pair[1].in_gradient]
     plain = [pair for pair in others if pair[1].wrong == failures[-1].wrong and not pair[1].faint]
     if failures[-1].in_gradient and forward:
         picker, failures = smallest(*forward[0])
     elif failures[-1].faint and plain:
         picker, failures = smallest(*plain[0])
-        others = trials(varied(picker.recipe()), kind.witnesses) + others[-kind.witnesses :]
+        others = (
+            trials(varied(picker.recipe()), kind.follow_up_cases) + others[-kind.follow_up_cases :]
+        )
     return picker, failures[-1], failures[:-1] + [verdict for _, verdict in others]

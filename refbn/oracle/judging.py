@@ -11,7 +11,7 @@ import numpy as np
 
 from refbn.errors import excerpt
 from refbn.nn.layer import Array
-from refbn.oracle.adapters import ChangedInput
+from refbn.oracle.adapters import ChangedInput, is_jax_array
 from refbn.oracle.kind import Case, Expected, Kind, Results
 
 LOOSE = 0.25  # a bound this large beside the values would let a grossly wrong result pass
@@ -24,6 +24,15 @@ class Subject:
     function: Callable[..., Any]
     backward: Callable[..., Any] | None = None  # (*inputs, d_out, **options) -> gradients
     gradients: bool = True
+    tentative: bool = False  # it has not yet shown that it takes this library's arrays
+
+
+class OtherLibrary(Exception):
+    """A tentative subject wants other arrays."""
+
+    def __init__(self, fault: str | None, library: str | None = None) -> None:
+        self.fault = fault  # what it raised; None if it only declined
+        self.library = library  # the one that it answered in, if it did
 
 
 @dataclass(frozen=True)
@@ -76,10 +85,14 @@ def judge(kind: Kind, subject: Subject, case: Case) -> Verdict:
     except ChangedInput as error:
         (key,) = error.args
         changed.append(list(case.inputs)[key] if isinstance(key, int) else key)
+    except OtherLibrary:
+        raise
     except _Unusable as error:
         fault = str(error)
     except (Exception, SystemExit) as error:
         fault = ("its backward pass " if results else "it ") + _raised(error)
+        if subject.tentative and not results:
+            raise OtherLibrary(fault) from None
     finally:
         for name, original in before.items():
             if not np.array_equal(arrays[name], original):
@@ -142,6 +155,8 @@ def _observe(kind: Kind, subject: Subject, case: Case, results: dict[str, Array]
     returned, backward = subject.function(*inputs, **case.options), None
     if isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1]):
         returned, backward = returned
+    if subject.tentative and is_jax_array(returned):  # JAX takes NumPy's arrays, but gives its own
+        raise OtherLibrary(None, "jax")
     try:
         named = kind.collect(case, returned)
     except (TypeError, ValueError, LookupError, AttributeError) as error:

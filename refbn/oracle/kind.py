@@ -71,4 +71,4 @@ class Kind:
     misreadings: Mapping[str, Mistake] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # what a pass does not cover
     cases: int = 200
-    witnesses: int = 30  # more cases after a failure, to tell apart the mistakes that fit it
+    follow_up_cases: int = 30  # more cases after a failure, to tell apart the mistakes that fit it

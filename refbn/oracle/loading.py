@@ -14,7 +14,25 @@ import numpy as np
 from refbn.errors import InputError, nearest
 from refbn.oracle.adapters import Adapter
 
-_TARGETS: dict[int, tuple[Any, str]] = {}  # id -> (function, how it was named to load)
+
+class Loaded:
+    """A function, with the words that loaded it. In all else it stands for the function."""
+
+    def __init__(self, function: Callable[..., Any], target: str) -> None:
+        self.__wrapped__, self.__doc__, self._target = function, function.__doc__, target
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__wrapped__"), name)
+
+    def __repr__(self) -> str:
+        return f"oracle.load({self._target!r})"
+
+
+def unwrapped(function: Any) -> Any:
+    return function.__wrapped__ if isinstance(function, Loaded) else function
 
 
 def load(target: str) -> Callable[..., Any]:
@@ -44,9 +62,8 @@ def load(target: str) -> Callable[..., Any]:
         raise InputError(f"{place} has no function {name!r}; {nearest(name, known)}") from None
     if not callable(function) or inspect.isclass(function):
         raise InputError(f"{target} is not a function")
-    _TARGETS[id(function)] = function, target
     found: Callable[..., Any] = function
-    return found
+    return found if not is_file and _import_name(found) else Loaded(found, target)
 
 
 def _run_file(path: str) -> Any:
@@ -69,7 +86,7 @@ def replay_code(kind: str, function: Any, settings: Mapping[str, Any]) -> str:
 
 
 def _expression(value: Any) -> str:
-    if isinstance(value, Adapter) and id(value) not in _TARGETS:
+    if isinstance(value, Adapter):
         return (
             f"oracle.from_{value.library}({_expression(value.function)}, device={value.device!r})"
         )
@@ -77,9 +94,16 @@ def _expression(value: Any) -> str:
         return f"[{', '.join(map(_expression, value))}]"
     if not callable(value):
         return repr(value.tolist() if isinstance(value, np.ndarray) else value)
-    if id(value) in _TARGETS:
-        return f"oracle.load({_TARGETS[id(value)][1]!r})"
-    module, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
-    if getattr(sys.modules.get(module), name, None) is not value:
+    if isinstance(value, Loaded):
+        return repr(value)
+    if (name := _import_name(value)) is None:
         return "your_function"  # a lambda, a closure or a partial has no name to import
-    return name if module == "__main__" else f"oracle.load({f'{module}:{name}'!r})"
+    return (
+        name.removeprefix("__main__:") if name.startswith("__main__:") else f"oracle.load({name!r})"
+    )
+
+
+def _import_name(function: Any) -> str | None:
+    """MODULE:NAME, if the function's own module and name lead back to it."""
+    module, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    return f"{module}:{name}" if getattr(sys.modules.get(module), name, None) is function else None

@@ -72,7 +72,7 @@ class Tally:
         self.counts: Counter[str] = Counter()
         self.covered: Counter[str] = Counter()
         self.results: dict[str, None] = {}
-        self.lacking: dict[str, None] = {}
+        self.missing: dict[str, None] = {}
         self.closest, self.refusal = 0.0, ""
 
     def add(self, verdict: Verdict) -> None:
@@ -86,7 +86,7 @@ class Tally:
         self.counts["inconclusive"] += inconclusive
         self.counts["gradients"] += bool(gradients & set(verdict.expected))
         if gradients & set(verdict.expected):
-            self.lacking.update(dict.fromkeys(gradients - set(verdict.expected)))
+            self.missing.update(dict.fromkeys(gradients - set(verdict.expected)))
         self.counts["inconclusive gradients"] += bool(loose & gradients)
         self.covered.update(() if inconclusive else verdict.case.regimes)
         self.results.update(dict.fromkeys(verdict.expected))
@@ -109,7 +109,7 @@ class Tally:
             closest=self.closest,
             results=tuple(self.results),
             covered=dict(sorted(self.covered.items())),
-            notes=(*kind.notes, *notes, *(f"It gave no {name} to check." for name in self.lacking)),
+            notes=(*kind.notes, *notes, *(f"It gave no {name} to check." for name in self.missing)),
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from refbn.errors import InputError, excerpt
 from refbn.oracle.adapters import Adapter
+from refbn.oracle.loading import unwrapped
 
 Parameter = inspect.Parameter
 
@@ -14,7 +15,8 @@ def keywords(
     function: Any, inputs: Sequence[str], known: Sequence[str] = (), shown: Sequence[str] = ()
 ) -> dict[str, Parameter]:
     """The parameters after the positional inputs. Any that is required must be a known one."""
-    function = function.function if isinstance(function, Adapter) else function
+    function = unwrapped(function)
+    function = unwrapped(function.function) if isinstance(function, Adapter) else function
     if not callable(function):
         raise InputError(f"expected a function to check, not {excerpt(function)}")
     try:

@@ -40,7 +40,7 @@ class Precision:
         return np.array(values, dtype=storage)
 
 
-def precision(dtype: Any, accumulator: Any = None) -> Precision:
+def precision_of(dtype: Any, accumulator: Any = None) -> Precision:
     """By name, or from a NumPy, PyTorch or JAX dtype. Sums are float32, or float64 for float64."""
     name = _name(dtype)
     summed = _name(accumulator or ("float64" if name == "float64" else "float32"))

@@ -18,7 +18,7 @@ from refbn.nn.layer import Mask
 from refbn.oracle.choices import Picker
 from refbn.oracle.kind import Case
 from refbn.oracle.networks import Prompt, build_graph, build_network, build_prompt, build_rows
-from refbn.oracle.precision import precision
+from refbn.oracle.precision import precision_of
 from refbn.oracle.sdpa.check import default_kind
 from refbn.oracle.sdpa.conventions import OPTIONS, Settings
 from refbn.oracle.sdpa.masks import broadcast_shape, build_mask
@@ -36,7 +36,7 @@ def attention_cases(
 
     Each of `options` is on or off. The other settings are those of check_attention.
     """
-    kind = default_kind(precision(dtype), {"options": options, **settings})
+    kind = default_kind(precision_of(dtype), {"options": options, **settings})
 
     def build(pick: Picker, _: st.DrawFn) -> Case | None:
         for option in OPTIONS:  # even odds, or Hypothesis would hardly ever draw them all together

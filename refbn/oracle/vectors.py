@@ -19,9 +19,8 @@ from refbn.nn.layer import Array
 from refbn.oracle.judging import Verdict, compare
 from refbn.oracle.kind import Case, Expected
 from refbn.oracle.outcome import Report, Tally
-from refbn.oracle.precision import precision
-from refbn.oracle.runner import cases as dealt_cases
-from refbn.oracle.runner import failure
+from refbn.oracle.precision import precision_of
+from refbn.oracle.runner import failure, generate_cases
 from refbn.oracle.sdpa.check import default_kind
 from refbn.oracle.sdpa.conventions import OPTIONS
 from refbn.oracle.sdpa.reference import GRADIENTS
@@ -37,8 +36,10 @@ def write_vectors(
     require_count("cases", cases, least=1)
     if fixed := settings.keys() & {"layout", "mask_true", "float_mask", "names", "contiguous"}:
         raise InputError(f"vectors keep refbn's own conventions, so {listing(fixed)} cannot be set")
-    level = precision(dtype)
-    kind = default_kind(level, {"options": OPTIONS, **settings, "contiguous": True, "mask_axes": 4})
+    precision = precision_of(dtype)
+    kind = default_kind(
+        precision, {"options": OPTIONS, **settings, "contiguous": True, "mask_axes": 4}
+    )
     with atomic_folder(folder) as draft:
 
         def save(name: str, array: Any) -> dict[str, Any]:
@@ -47,7 +48,9 @@ def write_vectors(
             return {"file": name, "shape": array.shape, "dtype": array.dtype.name}
 
         entries = []
-        for number, (_, call) in enumerate(itertools.islice(dealt_cases(kind.build, seed), cases)):
+        for number, (_, call) in enumerate(
+            itertools.islice(generate_cases(kind.build, seed), cases)
+        ):
             name, case = f"case{number:04}", call.meaning or call
             given = {**case.inputs, **case.options, "d_out": case.d_out}
             arrays = {key: value for key, value in given.items() if isinstance(value, np.ndarray)}
@@ -68,7 +71,7 @@ def write_vectors(
                     },
                 }
             )
-        head = {"format": FORMAT, "kind": "attention", "dtype": level.name, "seed": seed}
+        head = {"format": FORMAT, "kind": "attention", "dtype": precision.name, "seed": seed}
         lines = ",\n".join(map(json.dumps, entries))  # a case on each line, for simple parsers
         (draft / MANIFEST).write_text(f'{json.dumps(head)[:-1]}, "cases": [\n{lines}\n]}}\n')
 
@@ -82,7 +85,7 @@ def judge_vectors(folder: source.Path, results: source.Path) -> Report:
     with located(folder / MANIFEST):
         manifest = load_document(read_source(folder / MANIFEST, 64 * MEGABYTE).text())
         require_version(manifest.get("format"), FORMAT)
-        level = precision(manifest.get("dtype"))
+        precision = precision_of(manifest.get("dtype"))
     try:
         loaded = {entry["name"]: _load_case(folder, entry) for entry in manifest["cases"]}
         found = {
@@ -98,20 +101,20 @@ def judge_vectors(folder: source.Path, results: source.Path) -> Report:
             f"{folder / MANIFEST}: this is not a manifest of vectors ({error!r})"
         ) from None
     wanted = {"out"}.union(*found.values())
-    lacking = [
+    missing = [
         f"{name}/{key}.npy"
         for name, (_, e) in loaded.items()
         for key in e
         if key in wanted and key not in found[name]
     ]
-    if lacking:
-        raise InputError(f"{results} lacks {listing(lacking, 3)}")
+    if missing:
+        raise InputError(f"{results} lacks {listing(missing, 3)}")
     verdicts: dict[str, Verdict] = {}
     for name, (case, expected) in loaded.items():
         got = {key: read_array(path).astype(np.float64) for key, path in found[name].items()}
-        verdicts[name] = compare(case, got, expected, level.largest)
+        verdicts[name] = compare(case, got, expected, precision.largest)
 
-    kind, tally = default_kind(level, {}), Tally()
+    kind, tally = default_kind(precision, {}), Tally()
     failed = [name for name, verdict in verdicts.items() if verdict.failed]
     if failed:
         name = min(

@@ -45,15 +45,15 @@ def describe(result: Comparison, origin: str) -> str:
         f"The transformer is at most {totals['max_tv_to_mle']:.1e} from {counting}: {verdict} the "
         f"proven bound of {totals['bound']:.1e}."
     )
-    if model.kind == "paper" and not len(result.rows):
+    if result.unpromised == totals["configurations"]:
         closing = "There is nothing to compare."
     elif result.truth is not None and not model.prior:
         closing += " Its distance from the truth is sampling noise, which more rows (-n) reduce."
     if unseen := totals["unseen_configurations"]:
         configurations = plural(totals["configurations"], "parent configuration")
         closing += f" No row shows {unseen:,} of the {configurations}; " + (
-            "the paper's construction promises nothing there, so the MLE and bound leave them out."
-            if model.kind == "paper"
+            "this construction promises nothing there, so the comparison leaves them out."
+            if result.unpromised
             else "there, both answer with the uniform distribution."
         )
     parts = [paragraph(opening), _example(result), _distances(result), paragraph(closing)]

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from refbn.bayes.rows import MISSING, Rows
-from refbn.emulation.construction import Construction
-from refbn.emulation.explanation import Explanation, influences, survivors
-from refbn.emulation.prompt import earlier
+from refbn.emulation.explanation import Explanation, influences, kept_cells, stream_slice
 from refbn.nn.layer import Array
 from refbn.report import wording
 from refbn.report.tables import describe_rows
@@ -22,8 +20,8 @@ def describe(e: Explanation, rows: Rows, origin: str, sharpness: float | None = 
     """`origin` says where the rows came from, such as "sampled from asia"."""
     given = [f"{name} = {_cell(e, e.cells[-1], name)}" for name in e.graph.parents[e.target]]
     question = f"P({e.target} | {', '.join(given)})" if given else f"P({e.target})"
-    opening = f"{question}, from {describe_rows(rows)} {origin}. {wording.weights(e.model)}"
-    if sharpness is not None and not isinstance(e.model, Construction):
+    opening = f"{question}, from {describe_rows(rows)} {origin}. {e.description.origin}"
+    if sharpness is not None and e.description.sharpness is None:
         opening += f" Here its last scores are multiplied by {sharpness:g}."
     parts = [paragraph(opening), _prompt(e, len(rows)), _erased(e, rows), _attention(e), _answer(e)]
     return "\n\n".join(parts)
@@ -33,7 +31,7 @@ def shown_variables(e: Explanation) -> list[str]:
     """The target's family, and as many of its neighbours in graph.order as there is room for."""
     graph, order = e.graph, e.model.graph.order
     shown, room = {e.target, *graph.parents[e.target]}, SHOWN_LETTERS
-    nearest = [*reversed(earlier(e.model.graph, e.target)), *order[order.index(e.target) :]]
+    nearest = [*reversed(e.model.graph.earlier(e.target)), *order[order.index(e.target) :]]
     for name in sorted(nearest, key=lambda name: name not in shown):
         room -= 2 + max(map(len, (name, *graph.states[name])))
         shown |= {name} if room >= 0 else set()
@@ -41,7 +39,7 @@ def shown_variables(e: Explanation) -> list[str]:
 
 
 def as_json(e: Explanation, rows: Rows) -> dict[str, Any]:
-    kept = survivors(e)
+    kept = kept_cells(e)
 
     def named(cells: Rows) -> dict[str, str]:
         known = zip(e.graph.names, cells, strict=True)
@@ -91,8 +89,7 @@ def _prompt(e: Explanation, n_given: int) -> str:
         f"1. The prompt. Each row is one token of {e.prompt.shape[1]:,} numbers: its values, "
         f"one-hot; a mark on the target, {e.target}{parents}; and a flag that is 1 in the query."
     )
-    if not isinstance(e.model, Construction):
-        text += " As in training, the variables after the target are hidden."
+    text = f"{text} {e.description.prompt}".rstrip()
     if e.n_rows < n_given:
         text += (
             f" It leaves out {plural(n_given - e.n_rows, 'row')} without the target or a parent."
@@ -113,17 +110,17 @@ def _prompt(e: Explanation, n_given: int) -> str:
 
 
 def _erased(e: Explanation, rows: Rows) -> str:
-    if (kept := survivors(e)) is None or not isinstance(e.model, Construction):
+    if (kept := kept_cells(e)) is None:
         return _influences(e, rows)
     names, by_column = shown_variables(e), list(zip(e.graph.names, e.cells.T, kept.T, strict=True))
     gone = [name for name, before, after in by_column if (before != after).any()]
     left = [name for name, _, after in by_column if (after != MISSING).any()]
     text = f"2. Block 1 erased {_some(gone)}, and kept {_some(left)}."
     lines = [[_cell(e, cells, name) for name in names] for cells in kept]
-    if "label" in e.model.slices:
+    if (labels := stream_slice(e, "label")) is not None:
         text += f" It gave each token a label to vote for: its own {e.target} or, if it has none, "
         text += "all states equally."
-        labels, states = e.stream[:, e.model.slices["label"]], e.graph.states[e.target]
+        states = e.graph.states[e.target]
         for line, label in zip(lines, labels, strict=True):
             line.append(states[label.argmax()] if label.max() == 1 else "(all)")
         names = [*names, "label"]
@@ -132,7 +129,7 @@ def _erased(e: Explanation, rows: Rows) -> str:
 
 def _influences(e: Explanation, rows: Rows) -> str:
     text = (
-        "2. What was erased? A trained stream has no named slices to read, so test it: change one "
+        "2. What was erased? This stream has no named slices to read, so test it: change one "
         "variable of the query, and see how far the last attention and the answer move, from 0 to "
         "1. The construction moves for a parent only."
     )
@@ -177,7 +174,7 @@ def _attention(e: Explanation) -> str:
 
 
 def _answer(e: Explanation) -> str:
-    matches, counting = int(e.counts.sum()), wording.counting(e.model)
+    matches, counting = int(e.counts.sum()), wording.counting(e)
     shown = {"transformer": e.answer, counting: e.counted, "truth": e.truth}
     known = {name: values for name, values in shown.items() if values is not None}
     lines = [
@@ -188,7 +185,7 @@ def _answer(e: Explanation) -> str:
     if math.isfinite(e.bound):
         verdict = "within" if e.distance <= e.bound else "NOT within"
         closing += f" That is {verdict} the proven bound of {e.bound:.2g}."
-    parts = f"4. {wording.answer(e.model)}", f"{closing} {wording.caveats(e)}".strip()
+    parts = f"4. {e.description.answer}", f"{closing} {wording.caveats(e)}".strip()
     return f"\n\n{columns([e.target, 'rows', *known], lines)}\n\n".join(map(paragraph, parts))
 
 

@@ -128,14 +128,14 @@ def _amount(value: float) -> str:
 
 def plot(path: Path, found: Comparison, origin: str) -> None:
     c, rows = found.candles, np.arange(len(found.truth))[found.test][-SHOWN:]
-    said = found.quantiles["transformer"][rows]
+    predicted = found.quantiles["transformer"][rows]
     weights = found.transformers[0].attention(
         rows[:: max(1, found.transformers[0].options.context // 32)]
     )[0]
     with panels(path, 3, f"Candles {origin}") as (closes, ranges, heads):
         for axes, label, truth, band in (
-            (closes, "close", c.close[rows + 1], c.close[rows, None] * np.exp(said[:, 0])),
-            (ranges, "ln(high / low)", found.truth[rows, 1], said[:, 1]),
+            (closes, "close", c.close[rows + 1], c.close[rows, None] * np.exp(predicted[:, 0])),
+            (ranges, "ln(high / low)", found.truth[rows, 1], predicted[:, 1]),
         ):
             back = rows - rows[-1]
             axes.fill_between(back, band[:, 0], band[:, -1], alpha=0.3, lw=0, label="10% to 90%")

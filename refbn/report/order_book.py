@@ -13,9 +13,10 @@ NAMES = {"transformer": "transformer", "imbalance": "queue imbalance", "majority
 
 
 def as_json(found: Outcome) -> dict[str, Any]:
-    right = {name: mean_and_error((p > 0.5) == found.up) for name, p in found.said.items()}
+    right = {name: mean_and_error((p > 0.5) == found.up) for name, p in found.probabilities.items()}
     loss = {
-        name: -np.log(np.where(found.up, p, 1 - p).clip(1e-15)) for name, p in found.said.items()
+        name: -np.log(np.where(found.up, p, 1 - p).clip(1e-15))
+        for name, p in found.probabilities.items()
     }
     return {
         "snapshots": found.n_snapshots,

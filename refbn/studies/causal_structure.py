@@ -15,11 +15,11 @@ import numpy as np
 
 from refbn import nn
 from refbn.bayes.sampling import draw
-from refbn.learning.loop import Recipe, minimise
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps
 from refbn.studies.finding import Check, Finding, Panel
 from refbn.studies.markov import stationary_of
+from refbn.training import Recipe, minimise
 
 CLAIM = (
     "Gradient descent turns the first attention layer into the adjacency matrix of a hidden tree."
@@ -81,7 +81,9 @@ def run(
     weight: dict[str, list[Array]] = {name: [] for name in settings}
     for tree in steps(range(trees), progress):
         parents = rng.integers(np.arange(1, length - 1))
-        recipe = Recipe(n_steps, 100, seed * trees + tree, "sgd", decay=False, clip=None)
+        recipe = Recipe(
+            n_steps, 100, seed=seed * trees + tree, optimiser="sgd", cosine=False, clip=None
+        )
         learned = {
             name: learn(parents, 3 + tree % 8, recipe, linked=linked, frozen=frozen)
             for name, (linked, frozen) in settings.items()

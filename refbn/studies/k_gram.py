@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refbn import nn
-from refbn.emulation.prompt import lay_out
-from refbn.emulation.wiring import indices, wire
+from refbn.emulation.layout import Layout
+from refbn.emulation.wiring import attention_head, wire
+from refbn.nn.attention import Attend
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps
 from refbn.studies.finding import Check, Finding, Panel
@@ -36,13 +37,20 @@ def counted(tokens: Array, n_tokens: int, k: int) -> Array:
 
 
 def k_heads(
-    tokens: Array, n_tokens: int, k: int, epsilon: float = EPSILON, start: bool = True
+    tokens: Array,
+    n_tokens: int,
+    k: int,
+    epsilon: float = EPSILON,
+    start: bool = True,
+    recorder: nn.Recorder | None = None,
 ) -> Array:
     """Head j of layer 1 copies the token from j places back into slot j. Layer 2 matches slots."""
     tokens, v = np.append(n_tokens, tokens) if start else tokens, n_tokens + 1
-    own, slots, place, answer = indices(lay_out(own=v, slots=k * v, place=WAVES, answer=v))
-    x = np.zeros((len(tokens), width := answer[-1] + 1))
-    x[:, own], x[:, place] = np.eye(v)[tokens], nn.sinusoids(np.arange(len(tokens)), WAVES)
+    stream = Layout("stream", token=v, slots=k * v, place=WAVES, answer=v)
+    token, slots, place, answer = stream
+    x = np.zeros((len(tokens), stream.width))
+    x[:, token.positions] = np.eye(v)[tokens]
+    x[:, place.positions] = nn.sinusoids(np.arange(len(tokens)), WAVES)
 
     sharp = math.log(4 * len(x) / epsilon)
     waves = nn.sinusoids(np.arange(len(x) + k), WAVES)
@@ -50,18 +58,20 @@ def k_heads(
     sharper = math.log(8 * k * sharp * len(x) / epsilon) / gap
     # Turning each (sine, cosine) pair of place t by the angle of j gives the encoding of t - j.
     turns = np.hstack([nn.rotary(np.eye(WAVES), j)[0] for j in range(1, k + 1)])
-    in_heads, in_slots = np.arange(k * WAVES), np.arange(k * v)
+    source, to = turns.nonzero()
+    keys, values = Layout("keys", heads=k * WAVES), Layout("values", heads=k * v)
     fetch = nn.MultiHead(
-        query=wire(width, k * WAVES, (place[:, None], in_heads, sharper * turns)),
-        key=wire(width, k * WAVES, (np.tile(place, k), in_heads, 1)),
-        value=wire(width, k * v, (np.tile(own, k), in_slots, 1)),
-        out=wire(k * v, width, (in_slots, slots, 1)),
+        query=wire(stream, keys, (place[source], keys.heads[to], sharper * turns[source, to])),
+        key=wire(stream, keys, (place.repeat(k), keys.heads, 1)),
+        value=wire(stream, values, (token.repeat(k), values.heads, 1)),
+        out=wire(values, stream, (values.heads, slots, 1)),
         n_heads=k,
     )
-    x += _attend(fetch, x)
-    latest = np.append(own, slots[:-v])  # the last k tokens, this one included
-    x += _attend(_head(width, latest, slots, own, answer, sharp), x)
-    return np.asarray(x[-1, answer[:-1]])
+    x += _attend(fetch, x, recorder)
+    # The query's last k tokens, itself included, against the k before the key.
+    score = [(sharp, token, slots[:v]), (sharp, slots[:-v], slots[v:])]
+    x += _attend(attention_head(stream, score, average=token, into=answer), x, recorder)
+    return np.asarray(x[-1, answer.positions[:-1]])
 
 
 def one_head(
@@ -75,20 +85,20 @@ def one_head(
     """Layer 1 packs k tokens into one vector, as the digits of a number. Layer 2 copies that one
     place on, and layer 3 matches by cosine."""
     tokens, v = np.append(n_tokens, tokens), n_tokens + 1
-    own, packed, before, answer = indices(lay_out(own=v, packed=v, before=v, answer=v))
-    x = np.zeros((len(tokens), width := answer[-1] + 1), dtype)
-    x[:, own] = np.eye(v)[tokens]
+    stream = Layout("stream", token=v, packed=v, before=v, answer=v)
+    token, packed, before, answer = stream
+    x = np.zeros((len(tokens), stream.width), dtype)
+    x[:, token.positions] = np.eye(v)[tokens]
     back = np.subtract.outer(np.arange(len(x)), np.arange(len(x)))
 
-    pack, shift = _head(width, own, own, own, packed), _head(width, own, own, packed, before)
+    pack = attention_head(stream, [], average=token, into=packed)
     x += _attend(pack, x, window=(k - 1, 0), bias=back * math.log(base))
-    x[:, packed] = nn.rms_norm(nn.RMSNorm(np.full(v, v**-0.5, dtype), 0), x[:, packed])[0]
-    x += _attend(shift, x, mask=back == 1)
-    match = _head(
-        width, packed, before, own, answer, cosine_sharpness(len(x), n_tokens, k, epsilon)
-    )
-    x += _attend(match, x)
-    return np.asarray(x[-1, answer[:-1]])
+    unit_length = nn.RMSNorm(np.full(v, v**-0.5, dtype), 0)
+    x[:, packed.positions] = nn.rms_norm(unit_length, x[:, packed.positions])[0]
+    x += _attend(attention_head(stream, [], average=packed, into=before), x, mask=back == 1)
+    score = [(cosine_sharpness(len(x), n_tokens, k, epsilon), packed, before)]
+    x += _attend(attention_head(stream, score, average=token, into=answer), x)
+    return np.asarray(x[-1, answer.positions[:-1]])
 
 
 def cosine_sharpness(length: int, n_tokens: int, k: int, epsilon: float) -> float:
@@ -96,21 +106,11 @@ def cosine_sharpness(length: int, n_tokens: int, k: int, epsilon: float) -> floa
     return (n_tokens + 1) * 4.0**k * math.log(length / epsilon)
 
 
-def _head(
-    width: int, query: Array, key: Array, value: Array, to: Array, sharpness: float = 0
-) -> nn.MultiHead:
-    """Score by sharpness * x[query] . x[key], and write the average of x[value] to x[to]."""
-    n, m = np.arange(len(key)), np.arange(len(value))
-    return nn.MultiHead(
-        query=wire(width, len(n), (query, n, sharpness)),
-        key=wire(width, len(n), (key, n, 1)),
-        value=wire(width, len(m), (value, m, 1)),
-        out=wire(len(m), width, (m, to, 1)),
-    )
-
-
-def _attend(p: nn.MultiHead, x: Array, **options: Any) -> Array:
-    attend = partial(nn.attention, causal=True, scale=1, **options)
+def _attend(
+    p: nn.MultiHead, x: Array, recorder: nn.Recorder | None = None, **options: Any
+) -> Array:
+    attend: Attend = partial(nn.attention, causal=True, scale=1, **options)
+    attend = recorder.watch(attend) if recorder else attend
     return nn.self_attention(nn.as_dtype(p, x.dtype), x, attend=attend)[0]
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from scipy.special import entr
 
 from refbn import nn
-from refbn.learning.loop import Recipe, State, descend
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps
 from refbn.studies.finding import Check, Finding, Panel
 from refbn.studies.markov import MarkovChain
+from refbn.training import Recipe, State, descend
 
 CLAIM = (
     "On a binary chain with p + q > 1, a one-block transformer with tied input and output weights "
@@ -74,7 +74,7 @@ def progress_made(chain: MarkovChain, start: Parameters, recipe: Recipe) -> Arra
 
 def run(seed: int, progress: Progress | None, *, n_steps: int = 1000, runs: int = 5) -> Finding:
     restless, sticky = MarkovChain([[0.5, 0.5], [0.8, 0.2]]), MarkovChain([[0.8, 0.2], [0.3, 0.7]])
-    sgd = partial(Recipe, n_steps, 0.5, optimiser="sgd", decay=False, clip=None)
+    sgd = partial(Recipe, n_steps, 0.5, optimiser="sgd", cosine=False, clip=None)
     settings = {
         "tied": (restless, True, None, sgd),
         "untied": (restless, False, None, sgd),

@@ -10,12 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from refbn import nn
-from refbn.learning.loop import Recipe, minimise
 from refbn.nn.block_tail import block_tail
 from refbn.nn.layer import Array, Output
-from refbn.nn.tree import flatten
 from refbn.progress import Progress, steps
 from refbn.studies.finding import Check, Finding, Panel
+from refbn.training import Recipe, minimise
 
 CLAIM = (
     "An LSTM's gradient fades with distance and a Transformer's does not. So in the same number of "
@@ -79,7 +78,7 @@ def measure(kind: str, distance: int, n_steps: int, seed: int) -> tuple[float, f
     def objective(p: Parameters, rng: np.random.Generator) -> tuple[Array, Parameters]:
         return loss(p, draw_task(distance, BATCH, rng))[:2]
 
-    p = minimise(start, objective, Recipe(n_steps, 0.01, seed)).parameters
+    p = minimise(start, objective, Recipe(n_steps, 0.01, seed=seed)).parameters
     return (forward(p, test)[0].argmax(axis=-1) == test[:, 0]).mean(), sizes[0] / sizes[-2]
 
 
@@ -111,7 +110,8 @@ def run(
         ),
         Check(f"LSTM: accuracy {far}", accuracy["LSTM"][-1], near, accuracy["LSTM"][0], most=0.5),
     ]
-    size = {kind: len(flatten(initial(kind, np.random.default_rng(0)))) for kind in KINDS}
+    arrays = {kind: nn.named_arrays(initial(kind, np.random.default_rng(0))) for kind in KINDS}
+    size = {kind: sum(array.size for array in arrays[kind].values()) for kind in KINDS}
     remarks = [
         f"The Transformer has {size['Transformer']:,} parameters and the LSTM {size['LSTM']:,}.",
         "The claim is about the usual start, a forget bias of 1. With its forget gates opened at "

@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike
 
 from refbn import nn
 from refbn.bayes.sampling import draw
-from refbn.learning.loop import Recipe, minimise
 from refbn.nn.layer import Array, Output
 from refbn.progress import Progress, steps
 from refbn.studies.finding import Check, Finding, Panel, exponent
+from refbn.training import Recipe, minimise
 
 CLAIM = (
     "One attention layer is a Markov chain whose transitions are weighted by the prompt's token "
@@ -48,8 +48,8 @@ def layer(
     tokens: Tokens, w: Array, prompt: ArrayLike, query: ArrayLike, bias: Array | None = None
 ) -> Output[Array]:
     """C X' softmax(X W E[query]), with X = E[prompt].  (B, T), (B,) -> (B, tokens)"""
-    x, asking = tokens.embedding[np.asarray(prompt)], tokens.embedding[np.asarray(query), None]
-    q, back_query = nn.linear(nn.Linear(w.T), asking)
+    x, query_token = tokens.embedding[np.asarray(prompt)], tokens.embedding[np.asarray(query), None]
+    q, back_query = nn.linear(nn.Linear(w.T), query_token)
     y, back_attention = nn.attention(q, x, x @ tokens.read_out.T, scale=1, bias=bias)
     return y[:, 0], lambda dy: back_query(back_attention(dy[:, None])[0])[0].weight.T
 
@@ -69,14 +69,18 @@ def identify(groups: list[list[int]], n_steps: int, seed: int) -> tuple[Array, f
         return layer(tokens, w, prompt, [0] * 64), conditioned(TRUE_ROW, prompt)
 
     def objective(w: Array, rng: np.random.Generator) -> tuple[float, Array]:
-        (said, backward), wanted = batch(w, rng)
-        said = np.where(wanted > 0, said, 1)  # a token that is not in the prompt adds nothing
-        return -(wanted * np.log(said)).sum() / len(said), backward(-wanted / said / len(said))
+        (predicted, backward), wanted = batch(w, rng)
+        predicted = np.where(
+            wanted > 0, predicted, 1
+        )  # a token that is not in the prompt adds nothing
+        return -(wanted * np.log(predicted)).sum() / len(predicted), backward(
+            -wanted / predicted / len(predicted)
+        )
 
     start = np.zeros((tokens.embedding.shape[1],) * 2)
-    w = minimise(start, objective, Recipe(n_steps, 0.05, seed)).parameters
-    (said, _), wanted = batch(w, np.random.default_rng(seed))
-    return tokens.chain_of(w)[0], abs(said - wanted).max()
+    w = minimise(start, objective, Recipe(n_steps, 0.05, seed=seed)).parameters
+    (predicted, _), wanted = batch(w, np.random.default_rng(seed))
+    return tokens.chain_of(w)[0], abs(predicted - wanted).max()
 
 
 def collapse(weak: float, n_runs: int, length: int, rng: np.random.Generator) -> Array:
@@ -87,8 +91,8 @@ def collapse(weak: float, n_runs: int, length: int, rng: np.random.Generator) ->
     both, last = np.tile([0, 1], (n_runs, 1)), np.zeros(n_runs, int)
     for t in range(length):
         # m equal tokens are one token with ln(m) added to its score.
-        said, _ = layer(tokens, w, both, last, bias=np.log(counts)[:, None])
-        last = draw(said, runs, rng.random(n_runs))
+        predicted, _ = layer(tokens, w, both, last, bias=np.log(counts)[:, None])
+        last = draw(predicted, runs, rng.random(n_runs))
         counts[runs, last] += 1
         shares[t] = counts[:, 1].mean() / (t + 3)
     return shares
@@ -106,7 +110,7 @@ def run(
     tokens = Tokens.random(6, rng)
     w = rng.normal(size=(12, 12))
     prompt = rng.integers(6, size=(500, 20))
-    said, _ = layer(tokens, w, prompt, prompt[:, -1])
+    predicted, _ = layer(tokens, w, prompt, prompt[:, -1])
     rows = tokens.chain_of(w)[prompt[:, -1]]
 
     linked, _ = identify([[0, 1], [1, 2], [2, 3]], n_steps, seed)
@@ -114,14 +118,14 @@ def run(
 
     t, late = np.arange(length) + 3, slice(length // 10, None)
     shares = {f"p = {p}": collapse(p, runs, length, rng) for p in steps((WEAK, 0.5), progress)}
-    slope, level = (exponent(t[late], each[late]) for each in shares.values())
+    slope, control_slope = (exponent(t[late], each[late]) for each in shares.values())
     theory = WEAK / (1 - WEAK) - 1
     checks = [
         Check(
             "distance from the formula",
-            abs(said - conditioned(rows, prompt)).max(),
+            abs(predicted - conditioned(rows, prompt)).max(),
             "from a plain Markov chain",
-            abs(said - rows).max(),
+            abs(predicted - rows).max(),
             most=1e-12,
         ),
         Check(
@@ -135,7 +139,7 @@ def run(
             f"exponent of the weak token's share, in theory {theory:g}",
             slope,
             "equally strong tokens",
-            level,
+            control_slope,
             least=theory - 0.05,
             most=theory + 0.05,
         ),

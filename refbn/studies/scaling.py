@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from refbn import nn
-from refbn.learning.loop import Recipe, minimise
 from refbn.nn.attention import dot_scores
 from refbn.nn.layer import Array, Output
 from refbn.progress import Progress, steps
 from refbn.studies.cost import megabytes, milliseconds
 from refbn.studies.finding import Check, Finding, Panel, exponent
+from refbn.training import Recipe, minimise
 
 CLAIM = (
     "Unscaled scores have a variance equal to the key width, which saturates softmax and shrinks "
@@ -129,7 +129,9 @@ def run(
     starts = {(kind, w): initial(kind, w, rng) for kind in KINDS for w in widths}
     learned = defaultdict(list)
     for (kind, width), rate in steps([(key, rate) for key in starts for rate in rates], progress):
-        last = minimise(starts[kind, width], partial(objective, kind), Recipe(n_steps, rate, seed))
+        last = minimise(
+            starts[kind, width], partial(objective, kind), Recipe(n_steps, rate, seed=seed)
+        )
         learned[kind, width].append(accuracy(kind, last.parameters))
     time, memory = (
         {k: [cost(partial(objective, k, starts[k, w], rng)) for w in widths] for k in KINDS}

@@ -13,8 +13,7 @@ from refbn.applications.forecast.comparison import compare
 from refbn.applications.forecast.features import Ranks, next_values, ranked, raw
 from refbn.applications.forecast.fitting import Options
 from refbn.applications.forecast.news import Headlines, news_for, planted_news
-from refbn.applications.validation import convincing, split, stop_early
-from refbn.learning.loop import Recipe
+from refbn.applications.validation import convincing, split
 from refbn.report.forecast import as_json
 from tests.strategies import seeds
 
@@ -50,9 +49,11 @@ def test_nothing_later_changes_an_earlier_prediction(row, use_raw, window, seed)
     options = Options(context=8, window=window, steps=2, ensemble=1, raw=use_raw)
     before = compare(c, Headlines(last, [*HEADLINES.texts, "Acme loses"]), options)
     after = compare(changed, Headlines(soon, [*texts, "Acme wins"]), options)
-    for name, said in before.quantiles.items():
-        np.testing.assert_array_equal(after.quantiles[name][: row + 1], said[: row + 1])
-        assert name == "unconditional" or (after.quantiles[name][row + 1] != said[row + 1]).any()
+    for name, predicted in before.quantiles.items():
+        np.testing.assert_array_equal(after.quantiles[name][: row + 1], predicted[: row + 1])
+        assert (
+            name == "unconditional" or (after.quantiles[name][row + 1] != predicted[row + 1]).any()
+        )
 
 
 def test_the_padding_for_a_busier_day_changes_no_answer():
@@ -60,7 +61,7 @@ def test_the_padding_for_a_busier_day_changes_no_answer():
     p = nn.as_dtype(model.initial(ranked(CANDLES, 100), news, False, rng), np.float64)
     x = rng.normal(size=(N, model.WIDTH))
     padded = np.pad(news.visible, [(0, 0), (0, 3)], constant_values=-1)
-    plain, wide = (model.ask_news(p, news, v, x, nn.attention)[0] for v in (news.visible, padded))
+    plain, wide = (model.attend_to_news(p, news, v, x, None)[0] for v in (news.visible, padded))
     np.testing.assert_allclose(wide, plain, rtol=0, atol=1e-14)
 
 
@@ -102,27 +103,19 @@ def test_the_gradient(lstm, window):
         lambda p: model.forward(p, data, news, rows, model.causal(window)), p, entries=1
     )
     nn.check_gradients(
-        lambda said: model.known_loss(said, data.wanted[-2:]), rng.normal(size=(2, 3, 3))
+        lambda predicted: model.known_loss(predicted, data.wanted[-2:]), rng.normal(size=(2, 3, 3))
     )
 
 
 def test_scores_by_hand():
     found = compare(CANDLES, None, Options(context=4, steps=1, ensemble=2))
-    said = np.nan_to_num(found.truth)[..., None] + [-1, 2, 3]
-    said[::2] += 2
-    found = replace(found, quantiles={"x": said})
+    predicted = np.nan_to_num(found.truth)[..., None] + [-1, 2, 3]
+    predicted[::2] += 2
+    found = replace(found, quantiles={"x": predicted})
     assert found.pinball("x", "range")[:2] == pytest.approx(
         np.array([[0.9, 2, 0.5], [0.1, 1, 0.3]])
     )
     assert found.coverage("x", "range") == 19 / 39
-
-
-def test_training_stops_at_the_best_validation_loss():
-    recipe = Recipe(20, 1, optimiser="sgd", decay=False)
-    best = stop_early(
-        np.zeros(1), lambda *_: (0, -np.ones(1)), recipe, lambda p: abs(p[0] - 7), None
-    )
-    assert best == 7
 
 
 def test_a_slow_drift_is_not_a_convincing_gain():

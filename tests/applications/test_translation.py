@@ -3,6 +3,7 @@ import json
 import math
 import unicodedata
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from refbn.applications.translation import translator
+from refbn.applications.translation import fitting
 from refbn.applications.translation.bleu import bleu
+from refbn.applications.translation.checkpoints import load_translator, save_translator
 from refbn.applications.translation.corpus import planted_corpus
 from refbn.applications.translation.vocabulary import learn_vocabulary, words_of
 
@@ -54,7 +56,7 @@ def test_bleu_by_hand():
 
 @given(st.lists(st.integers(1, 30), min_size=1), st.integers(1, 100))
 def test_an_epoch_has_every_pair_once_within_the_budget(lengths, budget):
-    batches = translator._epoch(np.array(lengths), budget, np.random.default_rng(0))
+    batches = fitting._epoch(np.array(lengths), budget, np.random.default_rng(0))
     assert sorted(itertools.chain(*batches)) == list(range(len(lengths)))
     assert all(len(b) == 1 or len(b) * max(lengths[i] for i in b) <= budget for b in batches)
 
@@ -75,15 +77,34 @@ def test_format_1_opens(run, file):
     assert "BLEU 100.0" in run("translate", "--model", FIXTURE, "--test", *pair)[1]
 
 
-def test_ctrl_c_keeps_the_model_so_far_and_spares_the_old_one(run, file, monkeypatch):
-    def stopped(*arguments):
-        yield next(translator.training(*arguments))
-        raise KeyboardInterrupt
+SMALL = "--epochs", 1, "--width", 8, "--blocks", 1, "--batch", 4000, "--input", "one"
 
-    monkeypatch.setattr("refbn.cli.translate.training", stopped)
-    old = file("old", "m.npz")
-    assert (run("translate", "-o", old)[0], old.read_text()) == (130, "old")
-    assert run("translate", "--model", "m.npz.part", "--input", file("the cat\n"))[0] == 0
+
+def test_ctrl_c_spares_the_old_model_and_the_run_goes_on_to_the_same_end(run, file, monkeypatch):
+    @contextmanager
+    def stopping(_):
+        def progress(done, _):
+            if done == 3:
+                raise KeyboardInterrupt
+
+        yield progress
+
+    old, _ = file("old", "m.npz"), file("the cat\n", "one")
+    with monkeypatch.context() as patched:
+        patched.setattr("refbn.cli.translate.progress_line", stopping)
+        assert (run("translate", *SMALL, "-o", old)[0], old.read_text()) == (130, "old")
+    status, _, err = run("translate", "--model", "m.npz.part", "--input", "one")
+    assert (status, "only trained to step 3" in err) == (0, True)
+    assert "seed=0, not 1" in run("translate", *SMALL, "-o", old, "--seed", 1)[2]
+    assert "going on from step 3" in run("translate", *SMALL, "-o", old)[2]
+    run("translate", *SMALL, "-o", "whole.npz")
+    assert old.read_bytes() == Path("whole.npz").read_bytes()
+    assert sorted(path.name for path in Path().iterdir()) == ["m.npz", "one", "whole.npz"]
+
+
+def test_a_translator_is_saved_as_it_was_released(tmp_path):
+    save_translator(load_translator(FIXTURE), tmp_path / "again.npz")
+    assert (tmp_path / "again.npz").read_bytes() == FIXTURE.read_bytes()
 
 
 @pytest.mark.parametrize(

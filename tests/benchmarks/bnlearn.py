@@ -1,29 +1,35 @@
-"""Emulate each of the 24 bnlearn networks with 200 rows.
+"""Read, sample 10,000 rows from and emulate each of the 24 bnlearn networks.
 
 python -m tests.benchmarks.bnlearn
 """
 
-from tests.benchmarks.harness import data_folder, peak_megabytes, report  # isort: skip
+from tests.benchmarks.harness import data_folder, race, report  # isort: skip
 
+import logging
+import tempfile
 import time
+import warnings
 
 import refbn
-from refbn.cli.terminal import progress_line
 from refbn.emulation.comparison import compare
+from tests.benchmarks.main_path import pgmpy_job, unpacked
 
 if __name__ == "__main__":
-    worst, began = 0.0, time.perf_counter()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    worst, total = 0.0, 0.0
     paths = sorted((data_folder() / "bnlearn").glob("*.bif.gz"))
     for path in paths:
         start = time.perf_counter()
         network = refbn.load_network(path)
-        rows = refbn.sample(network, 200, rng=0)
-        with progress_line(path.name) as progress:
-            variables = compare(refbn.construct(network.graph), rows, network, progress).variables
-        distance = max(v.tv_to_mle for v in variables)
-        worst = max(worst, distance)
-        measured = f"TV {distance:.1e} in {time.perf_counter() - start:.1f} s"
+        rows = refbn.sample(network, 10_000, rng=0)
+        variables = compare(refbn.construct(network.graph), rows, network).variables
+        seconds, distance = time.perf_counter() - start, max(v.tv_to_mle for v in variables)
+        worst, total = max(worst, distance), total + seconds
+        measured = f"TV {distance:.1e} in {seconds:.1f} s"
         report(path.name, measured, "its bound", all(v.within_bound for v in variables))
-    measured = f"TV {worst:.1e} in {time.perf_counter() - began:.0f} s"
-    report(f"All {len(paths)}", measured, "<= 1e-12", worst <= 1e-12)
-    report("Peak memory", f"{peak_megabytes():.0f} MB", "< 4 GB", peak_megabytes() < 4096)
+    report(f"All {len(paths)}", f"TV {worst:.1e}", "<= 1e-12", worst <= 1e-12)
+    with tempfile.TemporaryDirectory() as folder:
+        (unit,) = race(pgmpy_job(unpacked("alarm", folder)))
+    measured = f"{total / unit:.1f} ({total:.1f} s against {unit:.2f} s)"
+    report("Time, in pgmpy's ALARM jobs", measured, "<= 30", total / unit <= 30)

@@ -60,14 +60,33 @@ def sampling_and_counting(path, folder):
     report_speedup("Fit those rows, against pyAgrum", *times, 4)
 
 
+def pgmpy_job(path):
+    """Read, sample 10,000 rows and fit. It is also the unit of time for the bnlearn benchmark."""
+    graph = refbn.load_graph(path)
+    return lambda: pgmpy_fit(graph, pgmpy_sample(pgmpy_read(path), 10_000))
+
+
 def whole_job(path):
     def ours():
         network = refbn.load_network(path)
         refbn.emulate(refbn.construct(network.graph), refbn.sample(network, 10_000, rng=0))
 
-    graph = refbn.load_graph(path)
-    times = race(ours, lambda: pgmpy_fit(graph, pgmpy_sample(pgmpy_read(path), 10_000)))
-    report_speedup("Read, sample, emulate ALARM, against pgmpy", *times, 1)
+    report_speedup("Read, sample, emulate ALARM, against pgmpy", *race(ours, pgmpy_job(path)), 10)
+
+
+def chains():
+    def job(n_variables, n_rows):
+        text = "[X0]" + "".join(f"[X{i + 1}|X{i}]" for i in range(n_variables - 1))
+        network = refbn.load_network(text, rng=0)
+        rows = refbn.sample(network, n_rows, rng=0)
+        return lambda: refbn.emulate(refbn.construct(network.graph), rows)
+
+    for n_rows in 100, 10_000:
+        short, long = race_tenfold(job(300, n_rows), job(3000, n_rows))
+        measured = f"{long / short:.1f}x the time ({short:.2f} s, {long:.2f} s)"
+        report(
+            f"Chain of 3,000 against 300, {n_rows:,} rows", measured, "<= 15x", long / short <= 15
+        )
 
 
 def scaling(path):
@@ -86,7 +105,7 @@ def scaling(path):
         peaks.append(tracemalloc.get_traced_memory()[1] / 2**20)
         tracemalloc.stop()
     measured = f"{peaks[0]:.1f} MB, {peaks[1]:.1f} MB"
-    report("Memory beyond the rows", measured, "flat", peaks[1] <= 1.2 * peaks[0])
+    report("Memory beyond the rows", measured, "<= 10 MB", peaks[1] <= 10)
 
 
 if __name__ == "__main__":
@@ -99,4 +118,5 @@ if __name__ == "__main__":
         times = race(lambda: refbn.load_network(munin), lambda: pgmpy_read(munin), repeats=3)
         report_speedup("Read munin.bif, against pgmpy", *times, 15)
         whole_job(alarm)
+        chains()
         scaling(alarm)

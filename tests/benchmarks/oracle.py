@@ -11,8 +11,8 @@ import torch
 from refbn import oracle
 from refbn.oracle.adapters import Adapter, prepared
 from refbn.oracle.judging import Subject, judge
-from refbn.oracle.precision import precision
-from refbn.oracle.runner import cases
+from refbn.oracle.precision import precision_of
+from refbn.oracle.runner import generate_cases
 from refbn.oracle.sdpa.check import attention_kind
 from refbn.oracle.sdpa.conventions import settings_for
 from refbn.oracle.sdpa.signature import read_signature
@@ -23,10 +23,10 @@ from tests.peers.honest_kernels import honest_kernel
 def verdicts(kernel, dtype, preset=None, **settings):
     """The outputs of a default check's 400 cases, which go on after a failure."""
     chosen = settings_for(preset, settings)
-    kind = attention_kind(precision(dtype), chosen, read_signature(kernel, chosen, preset))
+    kind = attention_kind(precision_of(dtype), chosen, read_signature(kernel, chosen, preset))
     kernel = prepared(kernel, dtype, gradients=False) if isinstance(kernel, Adapter) else kernel
-    dealt = itertools.islice(cases(kind.build, 0), kind.cases)
-    return [judge(kind, Subject(kernel, gradients=False), case) for _, case in dealt]
+    cases = itertools.islice(generate_cases(kind.build, 0), kind.cases)
+    return [judge(kind, Subject(kernel, gradients=False), case) for _, case in cases]
 
 
 def torch_objects(verdict, dtype):

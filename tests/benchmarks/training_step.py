@@ -14,10 +14,10 @@ import torch
 
 import refbn
 from refbn.learning.episodes import draw_episodes
-from refbn.learning.loop import Recipe, State, descend
 from refbn.learning.model import initial_weights
 from refbn.learning.objective import episode_loss
 from refbn.learning.settings import Settings
+from refbn.training import Recipe, State, descend
 from tests.peers.torch_learner import as_batch, as_tensors, tv_loss
 
 torch.set_num_threads(1)
@@ -28,7 +28,7 @@ turns = itertools.cycle(batches)
 states = descend(
     State(weights),
     lambda weights, _: episode_loss(weights, graph, next(turns), "tv"),
-    Recipe(10**6, 1e-3, optimiser="muon"),
+    Recipe(10**6, 1e-3, optimiser="muon", muon_except=("read_in", "read_out")),
 )
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import refbn
 from refbn import nn
-from refbn.cli import explain
+from refbn.emulation.general import General
 
 RAIN = "[cloudy][rain|cloudy][wet|rain]"
 ROWS = "cloudy,rain,wet\nyes,yes,yes\nno,no,no\nyes,yes,no\nno,yes,yes\nyes,no,no\nyes,yes,\n"
@@ -32,7 +32,7 @@ def test_a_trace_by_hand(run, file):
     for sentence in (
         "is 0.17 from the MLE",
         "That is within the proven bound of 0.33.",
-        "gets its sink, -28.32",
+        "adds -28.32 to its own score",
         "A row without wet loses the sharpness once.",
     ):
         assert sentence in " ".join(out.split())
@@ -119,12 +119,12 @@ def test_later_evidence_gets_a_notice(run):
 
 
 def test_an_answer_outside_the_bound_fails(run, monkeypatch):
-    def broken(graph, **settings):
-        model = refbn.construct(graph, **settings)
-        swapped = nn.Linear(model.weights.read_out.weight.toarray()[:, ::-1])
-        return replace(model, weights=replace(model.weights, read_out=swapped))
+    def broken(self):
+        weights = honest(self)
+        return replace(weights, read_out=nn.Linear(weights.read_out.weight.toarray()[:, ::-1]))
 
-    monkeypatch.setattr(explain, "construct", broken)
+    honest = General.weights
+    monkeypatch.setattr(General, "weights", broken)
     status, out, _ = run("explain")
     assert (status, "NOT within" in " ".join(out.split())) == (1, True)
 

@@ -34,8 +34,7 @@ def test_emulate_json(run, flags):
 
 
 def test_a_broken_bound_exits_1(run, monkeypatch):
-    monkeypatch.setattr("refbn.emulation.construction.general_bound", lambda c, rows, n, *_: 0 * n)
-    monkeypatch.setattr("refbn.emulation.construction._require_promise_kept", lambda model: None)
+    monkeypatch.setattr("refbn.emulation.general.General.bound", lambda *given: 0.0 * given[-1])
     status, out, _ = run("emulate")
     assert status == 1
     assert "NOT within" in " ".join(out.split())

@@ -10,7 +10,6 @@ import refbn
 from refbn import Graph, InputError, nn
 from refbn.bayes.tables import as_distribution
 from refbn.emulation.prompt import encode
-from refbn.emulation.transformer import prompt_for
 from tests.independent import exact_mle, exact_tv
 from tests.strategies import datasets, graphs, seeds
 
@@ -219,8 +218,8 @@ def test_a_network_is_not_a_graph():
 
 def test_the_tokens_by_hand():
     graph, rows = refbn.load_graph("[B|A][A][C|B]"), np.array([[1, 0, -1]])
-    assert encode(graph, rows, "B", query=False).tolist() == [[0, 1, 1, 0, 0, 0, 1, 0, 0, 0]]
-    query = encode(graph, rows, "B", query=True, mark_parents=True)
+    assert encode(graph, rows, rows[:0], "B").tolist() == [[0, 1, 1, 0, 0, 0, 1, 0, 0, 0]]
+    query = encode(graph, rows[:0], rows, "B", mark_parents=True)
     assert query.tolist() == [[0, 0, 1, 0, 0, 0, 1, 0, 0, 1, 0, 1, 0]]
 
 
@@ -230,7 +229,7 @@ def test_the_stream_is_its_named_slices_and_block_1_works_in_zeros_and_ones(case
     if any_graph:
         model = refbn.construct(model.graph, kind="any-graph")
     weights = model.weights
-    x = prompt_for(weights, model.graph, rows, queries, target) @ weights.read_in.weight
+    x = encode(model.graph, rows, queries, target, weights.reads_parents) @ weights.read_in.weight
     assert x.shape[1] == sum(part.stop - part.start for part in model.slices.values())
     assert {*x.ravel()} <= {0, 1}
     if model.kind != "paper":

@@ -1,4 +1,4 @@
-"""A trace must show the very computation that predict does."""
+"""An explanation must show the very computation that predict does."""
 
 import math
 from unittest import mock
@@ -10,27 +10,30 @@ from hypothesis import strategies as st
 
 import refbn
 from refbn import InputError
-from refbn.emulation import shortcuts
-from refbn.emulation import trace as tracing
-from refbn.emulation.explanation import explain, influences, survivors, with_sharpness
+from refbn.emulation import last_attention as recording
+from refbn.emulation.explanation import explain, influences, kept_cells, with_sharpness
+from refbn.emulation.last_attention import last_attention
 from refbn.emulation.questions import complete_query, example_variable
-from refbn.emulation.trace import trace
+from tests.emulation.generators import edited_constructions, random_models
 from tests.emulation.test_constructions import cases
-from tests.emulation.test_shortcuts import models
 from tests.independent import exact_mle, exact_tv
 from tests.strategies import datasets, graphs
 
 
-@given(st.data(), models())
-def test_a_trace_of_any_weights_ends_in_the_prediction(data, model):
+@given(st.data(), random_models() | edited_constructions())
+def test_the_last_attention_is_that_of_the_plain_pass(data, model):
     rows = data.draw(datasets(model.graph, max_rows=70))
     queries = data.draw(datasets(model.graph, min_rows=1, max_rows=3, missing=False))
     target = data.draw(st.sampled_from(model.graph.names))
-    with mock.patch.object(shortcuts, "CHUNK_CELLS", 1):
-        found = trace(model, rows, queries, target)
-    assert found.answers == pytest.approx(model.predict_plain(rows, queries, target), abs=1e-10)
-    for q in range(len(queries)):
-        tokens = [*found.token, found.query_token(q)]
+    found = last_attention(model, rows, queries, target)
+    for q, query in enumerate(queries):
+        plain, tokens = (
+            refbn.trace(model, rows, query, target),
+            [*found.token, found.query_token(q)],
+        )
+        assert found.answers[q, : len(plain.answer)] == pytest.approx(plain.answer, abs=1e-10)
+        assert found.stream[tokens] == pytest.approx(plain.streams[-2], abs=1e-10)
+        assert found.weights[q][:, tokens] == pytest.approx(plain.attention[-1][:, -1], abs=1e-10)
         exps = np.exp(found.scores[q][:, tokens] - found.scores[q][:, tokens].max(axis=1)[:, None])
         assert found.weights[q][:, tokens] == pytest.approx(exps / exps.sum(axis=1)[:, None])
 
@@ -48,7 +51,7 @@ def test_each_listed_row_against_the_proof(case):
         assert e.distance <= e.bound == model.bound(target, len(rows), matches)
         assert e.unlisted == [matches - e.matching.sum(), len(rows) - matches - (~e.matching).sum()]
         assert e.weights.sum() + e.unlisted_weights.sum() == pytest.approx(1)
-        kept = survivors(e)
+        kept = kept_cells(e)
         for i, row in enumerate(rows[e.listed]):
             agreeing = sum(row[p] == query[p] for p in parents)
             assert e.scores[i, 0] == pytest.approx(c * (agreeing - (row[own] < 0)))
@@ -98,7 +101,7 @@ def test_a_trained_model_has_no_bound_and_no_slices_and_its_scores_can_be_scaled
         explain(each, model.graph, rows, rows[1:2], "C", None)[0]
         for each in (model, with_sharpness(model, 3), with_sharpness(model, 0))
     ]
-    assert (found[0].n_rows, found[0].bound, survivors(found[0])) == (8, math.inf, None)
+    assert (found[0].n_rows, found[0].bound, kept_cells(found[0])) == (8, math.inf, None)
     assert found[0].answer == pytest.approx(model.predict(rows, rows[1:2], "C")[0])
     assert exact_tv(found[0].counted, exact_mle(model.graph, rows, rows[1], "C")[0]) < 1e-15
     assert found[1].scores == pytest.approx(3 * found[0].scores, rel=1e-4, abs=1e-4)
@@ -132,10 +135,12 @@ def test_another_sharpness_keeps_a_constructions_other_settings():
 
 def test_too_many_different_rows_are_refused():
     model, rows = refbn.construct(refbn.load_graph("[A][B|A]")), [[0, 0], [0, 1], [1, 0], [0, 0]]
-    with mock.patch.object(tracing, "MAX_TOKENS", 3):
-        assert trace(model, rows, [[0, 0]], "B").answers[0] == pytest.approx([2 / 3, 1 / 3])
+    query = np.array([[0, 0]])
+    with mock.patch.object(recording, "MAX_TOKENS", 3):
+        found = last_attention(model, np.array(rows), query, "B")
+        assert found.answers[0] == pytest.approx([2 / 3, 1 / 3])
         with pytest.raises(InputError, match="tells 4 of these rows apart"):
-            trace(model, [*rows, [1, 1]], [[0, 0]], "B")
+            last_attention(model, np.array([*rows, [1, 1]]), query, "B")
 
 
 @given(st.data(), graphs())

@@ -1,4 +1,3 @@
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -11,6 +10,7 @@ from refbn import nn
 from refbn.bayes.tables import as_distribution
 from refbn.emulation import generation
 from refbn.emulation.comparison import compare
+from refbn.emulation.fast import Predictor
 from tests.independent import fit_p_value
 from tests.strategies import datasets, graphs, seeds
 
@@ -58,14 +58,14 @@ def test_each_seed_has_its_own_rows():
 def test_a_large_table_is_asked_for_in_batches():
     model, sizes = refbn.construct(refbn.load_graph("[A][B][C][D|A:B:C]")), []
 
-    def predict(self, rows, queries, target):
+    def predict(self, queries, target):
         sizes.append(len(queries))
-        return np.ones((len(queries), 2))
+        return np.full((len(queries), 2), 0.5)
 
     for cells, expected in (13, [3, 3, 2]), (3, [1] * 8):
         with (
             mock.patch.object(generation, "MAX_QUERY_CELLS", cells),
-            mock.patch.object(refbn.Model, "predict", predict),
+            mock.patch.object(Predictor, "predict", predict),
         ):
             refbn.emulate(model, [])
         assert sizes[3:] == expected
@@ -91,6 +91,7 @@ def test_comparison_by_hand():
     assert (b.configurations, b.unseen_configurations, b.within_bound) == (2, 1, True)
 
 
+@pytest.mark.filterwarnings("ignore:.*not a distribution")
 def test_comparison_takes_the_worst_configuration_and_counts_with_the_models_prior():
     graph = refbn.Graph({"A": range(4), "B": range(4)}, {"B": ["A"]})
     rows, calls = np.array([[0, 0]] * 9 + [[1, 1], [2, 0]]), []
@@ -108,8 +109,72 @@ def test_comparison_takes_the_worst_configuration_and_counts_with_the_models_pri
 
 def test_comparison_notices_broken_weights():
     model = refbn.construct(refbn.load_graph("[B][A|B]"))  # right only where no row matches
-    swapped = nn.Linear(model.weights.read_out.weight.toarray()[:, ::-1])
-    broken = replace(model, weights=replace(model.weights, read_out=swapped))
-    _, a = compare(broken, np.array([[0, 0]]), None).variables
-    assert not a.within_bound
-    assert a.tv_to_mle == pytest.approx(1)
+    broken = model.with_weights({"read_out.weight": model.weights.read_out.weight[:, ::-1]})
+    found = compare(broken, np.array([[0, 0]]), None)
+    assert (found.unpromised, found.variables[1].tv_to_mle) == (3, pytest.approx(1))
+
+
+def without(model, name, *, rows=slice(None), columns=slice(None)):
+    """The model with part of one matrix set to zero."""
+    matrix = nn.named_arrays(model.weights)[name].toarray()
+    matrix[rows, columns] = 0
+    return model.with_weights({name: matrix})
+
+
+def distance_to_mle(model, rows):
+    emulated, counted = refbn.emulate(model, rows).tables, refbn.fit(model.graph, rows).tables
+    return max(abs(emulated[name] - counted[name]).sum(axis=-1).max() / 2 for name in counted)
+
+
+ASIA = refbn.load_network("asia")
+ROWS = refbn.sample(ASIA, 2000, rng=0)
+
+
+@pytest.mark.parametrize("kind", ["general", "any-graph"])
+def test_breaking_either_block_breaks_the_main_job(kind):
+    model = refbn.construct(ASIA.graph, kind=kind)
+    assert distance_to_mle(model.with_weights({}), ROWS) < 1e-12
+    erases_nothing = without(
+        model, "blocks.0.feed_forward.down.weight", columns=model.slices["values"]
+    )
+    matches_nothing = without(model, "blocks.1.attention.query.weight", rows=model.slices["values"])
+    assert distance_to_mle(erases_nothing, ROWS) > 0.1
+    assert distance_to_mle(matches_nothing, ROWS) > 0.1
+
+
+@pytest.mark.parametrize("value", [*range(10), 12, 13])
+def test_one_value_that_is_not_erased_breaks_the_main_job(value):
+    """All but the values of dysp, which comes last, and of either, a parent of all after it."""
+    model = refbn.construct(ASIA.graph)
+    assert (
+        distance_to_mle(without(model, "blocks.0.feed_forward.down.weight", columns=value), ROWS)
+        > 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        (lambda w: 0 * w, r"\[0. 0.\]"),
+        (lambda w: 2 * w, r"\[0.0\d+ +1.9\d+ *\]"),
+        (lambda w: w @ [[1, 0], [-1, 2]], r"\[-0.9\d+ +1.9\d+ *\]"),  # sums to 1
+    ],
+)
+@pytest.mark.parametrize("kind", ["general", "paper"])
+def test_an_answer_that_is_not_a_distribution_is_refused(kind, change, shown):
+    model = refbn.construct(ASIA.graph, kind=kind)
+    broken = model.with_weights(
+        {"read_out.weight": change(model.weights.read_out.weight.toarray())}
+    )
+    message = rf"gives {shown} for P\(asia\), which is not a distribution"
+    with pytest.raises(refbn.InputError, match=message):
+        refbn.emulate(broken, ROWS)
+    with pytest.raises(refbn.InputError, match=message):
+        refbn.generate(broken, ROWS, 1, rng=0)
+
+
+def test_the_papers_construction_says_once_that_it_clips():
+    model = refbn.construct(refbn.load_graph("[A][B|A][C|A]"), kind="paper")
+    with pytest.warns(refbn.InputNotice, match=r"\[ 2. -1.\] for P\(B . A=1\).*clipped") as notices:
+        assert refbn.emulate(model, [[0, 0, 0]]).tables["B"][1].tolist() == [1, 0]
+    assert len(notices) == 1

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import refbn
 from refbn import InputError, InputNotice
-from refbn.learning import training
+from refbn.training import runs
 from tests.learning.generators import TINY
 
 GRAPH = refbn.Graph({"wet": ["dry", "damp", "=soaked"], "rain ☂": ["y", "n"]}, {"wet": ["rain ☂"]})
@@ -46,7 +46,7 @@ def test_a_saved_model_is_the_same_model(tmp_path):
 def test_a_resumed_run_is_the_unbroken_one(tmp_path, monkeypatch, error):
     whole, broken = tmp_path / "whole.npz", tmp_path / "broken.npz"
     refbn.train(GRAPH, checkpoint=whole, steps=12, **TINY)
-    monkeypatch.setattr(training, "SAVE_EVERY", -1 if error is SystemExit else 1000)
+    monkeypatch.setattr(runs, "SAVE_EVERY", -1 if error is SystemExit else 1000)
     stopped(broken, 3, error, steps=12)
     stopped(broken, 8, error, steps=12)
     assert len(refbn.load_model(broken).losses) == 8
@@ -60,7 +60,7 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, monkeypatch, error):
 def test_a_real_signal(tmp_path, run, how):
     arguments = ["train", "[A][B|A]", "--steps", "400", "--width", "8", "-o"]
     program = (
-        "import signal, refbn.cli, refbn.learning.training as t; t.SAVE_EVERY = 0.02; "
+        "import signal, refbn.cli, refbn.training.runs as t; t.SAVE_EVERY = 0.02; "
         "signal.signal(signal.SIGINT, signal.default_int_handler); exit(refbn.cli.main())"
     )
     process = subprocess.Popen([sys.executable, "-c", program, *arguments, "broken.npz"])

@@ -6,8 +6,8 @@ import pytest
 
 import refbn
 from refbn import Diverged, InputError
+from refbn.emulation.editing import fingerprint
 from refbn.learning.settings import choose_settings
-from refbn.nn.tree import flatten
 from tests.learning.generators import TINY
 
 GRAPH = refbn.load_graph("[A][B|A][C|B]")
@@ -46,7 +46,7 @@ def test_a_run_that_learned_nothing_says_so():
 def sweep_results(executor):
     grid = {"seed": range(2), "loss": ["tv", "cross-entropy"]}
     trials = refbn.sweep(GRAPH, grid, executor=executor, rows=[3], episodes=30, steps=20, **TINY)
-    return [(t.model.settings, flatten(t.model.weights).tobytes(), t.scores) for t in trials]
+    return [(t.model.settings, fingerprint(t.model.weights), t.scores) for t in trials]
 
 
 def test_a_sweep_is_the_same_on_a_process_pool():

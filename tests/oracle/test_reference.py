@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given, settings
 
 from refbn import oracle
-from refbn.oracle.precision import precision
+from refbn.oracle.precision import precision_of
 from refbn.oracle.sdpa.bounds import expect
 from refbn.oracle.strategies import attention_cases
 from tests.oracle.kernels import to_bfloat16
@@ -38,7 +38,7 @@ def exact_output(q, k, v, bias, case):
 def test_outputs_and_gradients_against_mpmath(case):
     out, backward = oracle.attention(*case.inputs.values(), **case.options)
     ours = dict(zip(("out", *case.gradients), (out, *backward(case.d_out)), strict=True))
-    bounds = expect(case.exact(), True, precision("float64"))
+    bounds = expect(case.exact(), True, precision_of("float64"))
     with mpmath.workdps(50):
         floats = [*case.inputs.values(), np.zeros(1) if case["bias"] is None else case["bias"]]
         arrays = [np.frompyfunc(mpmath.mpf, 1, 1)(array) for array in floats]
@@ -64,4 +64,4 @@ def test_the_reference_is_float64_whatever_it_is_given():
 def test_rounding_to_bfloat16_is_to_nearest_even():
     values = np.append(np.random.default_rng(0).normal(size=1000) * 1e3, [257, 259, -np.inf, 0])
     values = values.astype(np.float32)
-    assert np.array_equal(precision("bfloat16").round(values), to_bfloat16(values))
+    assert np.array_equal(precision_of("bfloat16").round(values), to_bfloat16(values))

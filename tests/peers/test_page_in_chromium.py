@@ -55,8 +55,8 @@ def numbers(page, selector):
     return [float(text) for text in page.locator(selector).all_text_contents()]
 
 
-def level(page):
-    return float(page.text_content("#level").split()[-1])
+def sharpness_shown(page):
+    return float(page.text_content("#sharpness-value").split()[-1])
 
 
 def fits(page):
@@ -84,7 +84,7 @@ def choose(page, target, states):
 @pytest.mark.parametrize(("kind", "prior"), [("general", 0), ("paper", 0), ("any-graph", 0.5)])
 def test_every_question_shows_what_python_predicts(visit, kind, prior):
     page = visit("-n", 60, "--construction", kind, "--prior", prior, "--sharpness", 1.25)
-    model = refbn.construct(ASIA.graph, kind=kind, prior=prior, sharpness=level(page))
+    model = refbn.construct(ASIA.graph, kind=kind, prior=prior, sharpness=sharpness_shown(page))
     assert model.sharpness == 1.25
     rows = refbn.sample(ASIA, 60, rng=0)
     for target in ASIA.graph.names:
@@ -104,8 +104,8 @@ def test_the_keyboard_alone_turns_averaging_into_counting(visit):
     assert page.text_content("#question") == "P(dysp | bronc = no, either = no)"
     assert numbers(page, "#attention td.weight")[:-1] == [0.0833] * 12
     seen = []
-    while level(page) not in seen:
-        seen.append(level(page))
+    while sharpness_shown(page) not in seen:
+        seen.append(sharpness_shown(page))
         model = refbn.construct(ASIA.graph, sharpness=seen[-1])
         assert_shows(page, model, rows, ASIA, "dysp", (1, 1))
         agreeing = (rows[:, [4, 5]] == 1).sum(axis=1)
@@ -143,7 +143,7 @@ def test_the_script_draws_the_numbers_that_it_is_given(visit, tmp_path):
     )
     data = json.loads(text)
     for case in data["targets"][-1]["cases"]:
-        data["pool"][case["levels"][-1]["answer"]] = [0.1234, 0.8766]
+        data["pool"][case["stops"][-1]["answer"]] = [0.1234, 0.8766]
     path.write_text(before + json.dumps(data) + after, "utf-8")
     page.reload()
     assert numbers(page, "#answer td.transformer") == [0.1234, 0.8766]
@@ -189,7 +189,7 @@ def test_a_trained_model_with_two_heads(visit, run):
         visit("--model", "m.npz"),
         json.loads(run("explain", "--model", "m.npz", "--json")[1]),
     )
-    assert level(page) == 1
+    assert sharpness_shown(page) == 1
     assert numbers(page, "#answer td.transformer") == pytest.approx(
         found["transformer"], abs=5.1e-5
     )

@@ -20,14 +20,11 @@ def as_batch(graph, episodes, dtype, merged):
             [np.repeat(r, c.astype(int), axis=0) for r, c in zip(rows, copies, strict=True)]
         )
         copies = np.ones(rows.shape[:2])
-    code = [
-        [encode(graph, each, episodes.target, query=query) for each in part]
-        for part, query in ((rows, False), (episodes.queries, True))
-    ]
+    prompt = encode(graph, rows, episodes.queries, episodes.target)
     n, q = rows.shape[1], episodes.queries.shape[1]
     seen = torch.eye(n + q, dtype=torch.bool) | (torch.arange(n + q) < n)
     logs = functional.pad(torch.tensor(copies).log(), (0, q))[:, None, None] if merged else 0.0
-    parts = torch.tensor(np.concatenate(code, axis=1)), torch.where(seen, logs, -torch.inf)
+    parts = torch.tensor(prompt), torch.where(seen, logs, -torch.inf)
     return [part.to(dtype) for part in (*parts, torch.tensor(episodes.truth))]
 
 

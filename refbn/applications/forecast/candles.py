@@ -111,11 +111,25 @@ def candles_from(returns: Array, volatility: Array, rng: np.random.Generator) ->
     return Candles(times, opening, high, low, close, volume)
 
 
+def row_before(candles: Candles, day: str, dates: str | None) -> int:
+    """The row from which the first candle at or after this time is predicted."""
+    try:
+        (time,) = parse_times([day], [1], dates)
+    except InputError:
+        raise InputError(f"--day must be a date such as 2016-06-24, not {day!r}") from None
+    if len(candles.times) < 2:
+        return 0  # refused later, for its length
+    ahead = candles.next_times()
+    if not candles.times[0] < time <= ahead[-1]:
+        raise InputError(f"--day must be from {show_time(ahead[0])} to {show_time(ahead[-1])}")
+    return int(ahead.searchsorted(time))
+
+
 def planted_candles(n: int, rng: np.random.Generator) -> Candles:
     """Volatility wanders, and the price tends to rise after a move of over 1% either way."""
-    returns, level = np.zeros(n), np.zeros(n)
+    returns, log_volatility = np.zeros(n), np.zeros(n)
     for t, (shock, drift) in enumerate(rng.normal(size=(n - 1, 2)), start=1):
-        level[t] = 0.95 * level[t - 1] + 0.1 * drift
+        log_volatility[t] = 0.95 * log_volatility[t - 1] + 0.1 * drift
         jolted = abs(returns[t - 1]) > 0.01
-        returns[t] = 0.006 * np.exp(level[t]) * shock + (0.007 if jolted else -0.002)
-    return candles_from(returns, 0.006 * np.exp(level), rng)
+        returns[t] = 0.006 * np.exp(log_volatility[t]) * shock + (0.007 if jolted else -0.002)
+    return candles_from(returns, 0.006 * np.exp(log_volatility), rng)

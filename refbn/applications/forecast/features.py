@@ -53,9 +53,9 @@ def ranked(c: Candles, n_training: int) -> Encoding:
     """Returns and ratios, which mean the same at any price."""
     targets = next_values(c)
     move, spread, change = np.roll(targets, 1, axis=0).T
-    level = np.log1p(c.volume)
+    log_volume = np.log1p(c.volume)
     price = [move, abs(move), spread, np.log(c.close / c.open), *_trailing(spread)]
-    volume = [change, *(level - mean for mean in _trailing(level))]
+    volume = [change, *(log_volume - mean for mean in _trailing(log_volume))]
 
     def scores(columns: list[Array]) -> Array:
         each = [Ranks(column[:n_training]).score(column) for column in columns]
@@ -64,22 +64,24 @@ def ranked(c: Candles, n_training: int) -> Encoding:
     ranks = [Ranks(column[:n_training]) for column in targets.T]
     wanted = np.column_stack([r.score(column) for r, column in zip(ranks, targets.T, strict=True)])
 
-    def decode(said: Array) -> Array:
-        return np.stack([r.value(said[:, i]) for i, r in enumerate(ranks)], axis=1)
+    def decode(predicted: Array) -> Array:
+        return np.stack([r.value(predicted[:, i]) for i, r in enumerate(ranks)], axis=1)
 
     return Encoding(scores(price), scores(volume), wanted, decode)
 
 
 def raw(c: Candles, n_training: int) -> Encoding:
     """Prices and volumes as they are, only standardised. Later prices leave the range seen."""
-    levels = np.column_stack([c.close, c.high - c.low, c.volume, c.open, c.high, c.low])
-    seen = np.ma.masked_invalid(levels[:n_training])
+    log_volumes = np.column_stack([c.close, c.high - c.low, c.volume, c.open, c.high, c.low])
+    seen = np.ma.masked_invalid(log_volumes[:n_training])
     mean, spread = seen.mean(axis=0).filled(0), np.maximum(seen.std(axis=0).filled(1), 1e-100)
-    standard = ((levels - mean) / spread).clip(-1e3, 1e3)
+    standard = ((log_volumes - mean) / spread).clip(-1e3, 1e3)
     inputs = np.nan_to_num(standard).astype(np.float32)
 
-    def decode(said: Array) -> Array:
-        close, width, volume = (said * spread[:3, None] + mean[:3, None]).clip(0).swapaxes(0, 1)
+    def decode(predicted: Array) -> Array:
+        close, width, volume = (
+            (predicted * spread[:3, None] + mean[:3, None]).clip(0).swapaxes(0, 1)
+        )
         last, change = c.close[:, None], np.log1p(volume) - np.log1p(c.volume)[:, None]
         return np.stack([np.log((close / last).clip(1e-3)), np.log1p(width / last), change], axis=1)
 

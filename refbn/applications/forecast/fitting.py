@@ -9,13 +9,14 @@ from refbn import nn
 from refbn.applications.forecast.features import QUANTILES, Encoding
 from refbn.applications.forecast.model import Forecaster, causal, forward, initial, known_loss
 from refbn.applications.forecast.news import News
-from refbn.applications.validation import split, stop_early
-from refbn.learning.loop import Recipe
-from refbn.nn.layer import Array, Output
+from refbn.applications.validation import split
+from refbn.nn.layer import Array
 from refbn.progress import Progress
+from refbn.training import EarlyStopping, Recipe, minimise
 
 TOKENS = 1024  # in a batch
 LAGS = 10
+WINDOWED_CONTEXT = 256
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Options:
     seed: int = 0
 
 
+def choose_options(**given: Any) -> Options:
+    """A window makes a long context cheap, so it lengthens the default one."""
+    windowed: dict[str, Any] = {} if given.get("window") is None else {"context": WINDOWED_CONTEXT}
+    return Options(**(windowed | given))
+
+
 @dataclass(frozen=True, eq=False)
 class Fitted:
     parameters: Forecaster
@@ -35,7 +42,7 @@ class Fitted:
     news: News | None
     options: Options
 
-    def said(self, start: int, stop: int) -> Array:
+    def predict(self, start: int, stop: int) -> Array:
         """The model's output for these rows. Stretches overlap, and each gives its last quarter."""
         context, n = self.options.context, len(self.data.price)
         kept, attend = max(1, context // 4), causal(self.options.window)
@@ -46,26 +53,25 @@ class Fitted:
         parts = [
             forward(self.parameters, self.data, self.news, b, attend)[0] for b in batches if len(b)
         ]
-        said = np.concatenate(parts)[:, -kept:]
-        return said.reshape(-1, *said.shape[2:])[: stop - start]
+        predicted = np.concatenate(parts)[:, -kept:]
+        return predicted.reshape(-1, *predicted.shape[2:])[: stop - start]
 
     def attention(self, ends: Array) -> tuple[Array, Array]:
         """From these rows: to earlier candles (B, blocks, heads, T), and to their headlines."""
-        on_candles, on_news = [], []
-        window = (self.options.window, 0)
-
-        def attend(q: Array, k: Array, v: Array) -> Output[tuple[Array, ...]]:
-            last = nn.attention_weights(q[..., -1:, :], k, window=window, align="bottom-right")
-            on_candles.append(last[0][..., 0, :])
-            return causal(self.options.window)(q, k, v)
-
-        def ask(q: Array, k: Array, v: Array, **options: Any) -> Output[tuple[Array, ...]]:
-            on_news.append(nn.attention_weights(q, k, **options)[0][:, -1, 0, 0])
-            return nn.attention(q, k, v, **options)
-
         rows = (ends[:, None] + np.arange(1 - self.options.context, 1)).clip(0)
-        forward(self.parameters, self.data, self.news, rows, attend, ask)
-        return np.stack(on_candles, axis=1), on_news[0] if on_news else np.empty((len(ends), 0))
+        window, recorder = self.options.window, nn.Recorder()
+        forward(self.parameters, self.data, self.news, rows, causal(window), recorder)
+        calls, on_news = recorder.calls, np.empty((len(ends), 0))
+        if self.news is not None:
+            on_news, calls = calls[0].weights()[:, -1, 0, 0], calls[1:]
+        # The last candle's weights alone, since a context can be too long for all T x T of them.
+        on_candles = [
+            nn.attention_weights(
+                call.q[..., -1:, :], call.k, window=(window, 0), align="bottom-right"
+            )[0]
+            for call in calls
+        ]
+        return np.stack(on_candles, axis=1)[..., 0, :], on_news
 
 
 def fit_network(
@@ -76,28 +82,30 @@ def fit_network(
     def objective(p: Forecaster, rng: np.random.Generator) -> tuple[Array, Forecaster]:
         starts = rng.integers(validation - context + 1, size=(max(2, TOKENS // context), 1))
         rows = starts + np.arange(context)
-        said, backward = forward(p, data, news, rows, causal(options.window))
-        value, back_loss = known_loss(said, data.wanted[rows])
+        predicted, backward = forward(p, data, news, rows, causal(options.window))
+        value, back_loss = known_loss(predicted, data.wanted[rows])
         return value, backward(back_loss(1.0))
 
     def validate(p: Forecaster) -> float:
-        if options.raw:  # never stop early, so that it has time to memorise
-            return 0.0
-        said = Fitted(p, data, news, options).said(validation, test)
-        return float(known_loss(said, data.wanted[validation:test])[0])
+        predicted = Fitted(p, data, news, options).predict(validation, test)
+        return float(known_loss(predicted, data.wanted[validation:test])[0])
 
     start = initial(data, news, lstm, np.random.default_rng([options.seed, 0]))
     recipe = Recipe(
-        options.steps, 0.01, options.seed, warmup=20, weight_decay=0 if options.raw else 0.3
+        options.steps, 0.01, seed=options.seed, warmup=20, weight_decay=0 if options.raw else 0.3
     )
-    return Fitted(stop_early(start, objective, recipe, validate, progress), data, news, options)
+    rule = None if options.raw else EarlyStopping(validate)  # raw prices get time to memorise
+    state = minimise(start, objective, recipe, early_stopping=rule, progress=progress)
+    return Fitted(state.parameters, data, news, options)
 
 
 def averaged(networks: list[Fitted]) -> Array:
     """On so little data, one network's answer depends on its seed by as much as it gains."""
     data = networks[0].data
-    said = np.mean([each.said(0, len(data.price)) for each in networks], axis=0, dtype=np.float64)
-    return data.decode(np.sort(said))
+    predicted = np.mean(
+        [each.predict(0, len(data.price)) for each in networks], axis=0, dtype=np.float64
+    )
+    return data.decode(np.sort(predicted))
 
 
 def linear_autoregression(data: Encoding) -> Array:
@@ -105,14 +113,14 @@ def linear_autoregression(data: Encoding) -> Array:
     inputs = np.column_stack([data.price, data.volume]).astype(np.float64)
     lagged = inputs[(np.arange(len(inputs))[:, None] - np.arange(LAGS)).clip(0)]
     x = np.column_stack([lagged.reshape(len(inputs), -1), np.ones(len(inputs))])
-    said = np.zeros((*data.wanted.shape, len(QUANTILES)))
+    predicted = np.zeros((*data.wanted.shape, len(QUANTILES)))
     for target, wanted in enumerate(data.wanted[: split(len(x))[0]].T):
         if len(known := np.flatnonzero(~np.isnan(wanted))):
             a, b = x[known], wanted[known]
             # A unit ridge, since trailing means of neighbouring rows are nearly collinear.
             mean = x @ np.linalg.solve(a.T @ a + np.eye(x.shape[1]), a.T @ b)
-            said[:, target] = mean[:, None] + np.quantile(b - mean[known], QUANTILES)
-    return data.decode(said)
+            predicted[:, target] = mean[:, None] + np.quantile(b - mean[known], QUANTILES)
+    return data.decode(predicted)
 
 
 def unconditional(targets: Array) -> Array:

@@ -1,9 +1,7 @@
-"""The networks: embed each candle, let it ask the news, mix over time, and read out quantiles."""
+"""The networks: embed a candle, attend to the news, mix over time, and read out quantiles."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
@@ -24,7 +22,9 @@ class Forecaster:
     core: nn.Stack | nn.LSTM
     out: nn.Linear
     words: Array | None = None  # (words, D)
-    ask: nn.MultiHead | None = None  # of the headlines; one head, so that its attention can be read
+    cross: nn.MultiHead | None = (
+        None  # to the headlines; one head, so that its attention can be read
+    )
 
 
 def initial(data: Encoding, news: News | None, lstm: bool, rng: np.random.Generator) -> Forecaster:
@@ -39,7 +39,7 @@ def initial(data: Encoding, news: News | None, lstm: bool, rng: np.random.Genera
     )
     if news is not None:
         words = rng.normal(0, 0.1, (news.bags.shape[1], WIDTH))
-        p = replace(p, words=words, ask=nn.init_multi_head(WIDTH, 1, rng=rng))
+        p = replace(p, words=words, cross=nn.init_multi_head(WIDTH, 1, rng=rng))
     return nn.as_dtype(p, np.float32)
 
 
@@ -56,53 +56,54 @@ def forward(
     news: News | None,
     rows: Array,
     attend: Attend,
-    ask: Callable[..., Any] = nn.attention,
+    recorder: nn.Recorder | None = None,
 ) -> Output[Forecaster]:
     """Quantiles at each row of each stretch.  rows (B, T) -> (B, T, targets, quantiles)"""
     from_price, back_price = nn.linear(p.price, data.price[rows])
     from_volume, back_volume = nn.linear(p.volume, data.volume[rows])
     x = from_price + from_volume
     if news is not None:
-        answer, back_news = ask_news(p, news, news.visible[rows], x, ask)
+        answer, back_news = attend_to_news(p, news, news.visible[rows], x, recorder)
         x = x + answer
     if isinstance(p.core, nn.LSTM):
         y, back_core = nn.lstm(p.core, x)
     else:
         places = nn.sinusoids(np.arange(rows.shape[1]), WIDTH, dtype=x.dtype)
-        y, back_core = nn.stack(p.core, x + places, attend=attend)
-    said, back_out = nn.linear(p.out, y)
+        y, back_core = nn.stack(p.core, x + places, attend=attend, recorder=recorder)
+    predicted, back_out = nn.linear(p.out, y)
 
-    def backward(d_said: Array) -> Forecaster:
-        d_out, dy = back_out(d_said.reshape(said.shape))
-        (d_core, dx), d_ask, d_words = back_core(dy), None, None
+    def backward(d_predicted: Array) -> Forecaster:
+        d_out, dy = back_out(d_predicted.reshape(predicted.shape))
+        (d_core, dx), d_cross, d_words = back_core(dy), None, None
         if news is not None:
-            d_ask, d_words, d_asking = back_news(dx)
-            dx = dx + d_asking
-        return Forecaster(back_price(dx)[0], back_volume(dx)[0], d_core, d_out, d_words, d_ask)
+            d_cross, d_words, through_news = back_news(dx)
+            dx = dx + through_news
+        return Forecaster(back_price(dx)[0], back_volume(dx)[0], d_core, d_out, d_words, d_cross)
 
-    return said.reshape(*rows.shape, len(TARGETS), len(QUANTILES)), backward
+    return predicted.reshape(*rows.shape, len(TARGETS), len(QUANTILES)), backward
 
 
-def ask_news(
-    p: Forecaster, news: News, visible: Array, x: Array, ask: Callable[..., Any]
+def attend_to_news(
+    p: Forecaster, news: News, visible: Array, x: Array, recorder: nn.Recorder | None
 ) -> Output[tuple[nn.MultiHead, Array, Array]]:
     """Cross-attention from each candle to its headlines.  (B, T, slots), (B, T, D) -> (B, T, D)"""
-    assert p.ask is not None
+    assert p.cross is not None
     assert p.words is not None
     bags = news.bags[visible.clip(0).ravel()]
     memory = (bags @ p.words).reshape(*visible.shape, WIDTH)
-    attend = partial(ask, mask=nn.padding_mask(visible >= 0))
-    y, back_ask = nn.multi_head(p.ask, x[..., None, :], memory, attend=attend)
+    attend: Attend = partial(nn.attention, mask=nn.padding_mask(visible >= 0))
+    attend = recorder.watch(attend) if recorder else attend
+    y, back_cross = nn.multi_head(p.cross, x[..., None, :], memory, attend=attend)
 
     def backward(dy: Array) -> tuple[nn.MultiHead, Array, Array]:
-        d_ask, dx, d_memory = back_ask(dy[..., None, :])
-        return d_ask, bags.T @ d_memory.reshape(-1, WIDTH), dx[..., 0, :]
+        d_cross, dx, d_memory = back_cross(dy[..., None, :])
+        return d_cross, bags.T @ d_memory.reshape(-1, WIDTH), dx[..., 0, :]
 
     return y[..., 0, :], backward
 
 
-def known_loss(said: Array, wanted: Array) -> Output[Array]:
+def known_loss(predicted: Array, wanted: Array) -> Output[Array]:
     """The pinball loss, to which an unknown target adds nothing."""
     known = ~np.isnan(wanted)[..., None]
-    value, backward = nn.quantile_loss(said * known, np.nan_to_num(wanted), QUANTILES)
+    value, backward = nn.quantile_loss(predicted * known, np.nan_to_num(wanted), QUANTILES)
     return value, lambda d: backward(d) * known

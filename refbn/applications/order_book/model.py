@@ -7,11 +7,11 @@ from scipy.special import expit
 
 from refbn import nn
 from refbn.applications.order_book.books import Books
-from refbn.applications.validation import split, stop_early
+from refbn.applications.validation import split
 from refbn.errors import InputError, require_count
-from refbn.learning.loop import Recipe
 from refbn.nn.layer import Array, Output
 from refbn.progress import Progress
+from refbn.training import EarlyStopping, Recipe, minimise
 
 WIDTH, BLOCKS, HEADS, BATCH = 32, 2, 4, 128
 STEPS, MIN_MOVES, MOST_VALIDATED = 1000, 50, 4000
@@ -32,7 +32,7 @@ class Outcome:
     n_snapshots: int  # in the whole file
     n_moves: int  # that the test snapshots wait for
     up: Array  # whether the next move was up
-    said: dict[str, Array]  # each model's probability of that
+    probabilities: dict[str, Array]  # each model's probability of that
 
 
 def next_moves(books: Books) -> tuple[Array, Array]:
@@ -120,10 +120,11 @@ def compare(
         return float(nn.cross_entropy(logits(p, validation), labels[validation])[0])
 
     start = initial(tokens.shape[1], np.random.default_rng([seed, 0]))
-    p = stop_early(start, objective, Recipe(n_steps, 3e-3, seed, warmup=20), validate, progress)
-    said = {
+    recipe, rule = Recipe(n_steps, 3e-3, seed=seed, warmup=20), EarlyStopping(validate)
+    p = minimise(start, objective, recipe, early_stopping=rule, progress=progress).parameters
+    probabilities = {
         "transformer": nn.softmax(logits(p, test).astype(np.float64))[0][:, 1],
         "imbalance": queue_imbalance(books, training, up)[test],
         "majority": np.full(len(test), (up[training].sum() + 1) / (len(training) + 2)),
     }
-    return Outcome(len(books.prices), len(np.unique(when[test])), up[test], said)
+    return Outcome(len(books.prices), len(np.unique(when[test])), up[test], probabilities)

@@ -6,6 +6,7 @@ from refbn.errors import InputError, located
 from refbn.formats.source import MEGABYTE, Path, label, read_source
 
 MAX_TEXT_BYTES = 64 * MEGABYTE
+HELD_OUT = 200  # different sources, at most
 Corpus = tuple[list[str], list[str]]
 
 NOUNS = {
@@ -39,6 +40,21 @@ def read_corpus(source: Path, target: Path) -> Corpus:
     if not any(a.strip() and b.strip() for a, b in zip(*sides, strict=True)):
         raise InputError(f"{label(source)} and {label(target)} have no pair of sentences")
     return sides
+
+
+def hold_out(corpus: Corpus, rng: np.random.Generator) -> tuple[Corpus, Corpus]:
+    """A tenth of the different sources, with all their repeats, so that none is trained on."""
+    pairs = [pair for pair in zip(*corpus, strict=True) if all(map(str.strip, pair))]
+    sources = list(dict.fromkeys(source for source, _ in pairs))
+    if len(sources) < 10:
+        raise InputError(f"{len(sources)} different sentences are too few to hold some out")
+    held = {sources[i] for i in rng.permutation(len(sources))[: min(HELD_OUT, len(sources) // 10)]}
+
+    def part(held_out: bool) -> Corpus:
+        chosen = [pair for pair in pairs if (pair[0] in held) == held_out]
+        return [source for source, _ in chosen], [target for _, target in chosen]
+
+    return part(held_out=False), part(held_out=True)
 
 
 def planted_corpus(n: int, rng: np.random.Generator) -> Corpus:

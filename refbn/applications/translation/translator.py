@@ -1,21 +1,18 @@
-"""Train the encoder-decoder on sentence pairs, and translate with beam search."""
+"""The encoder-decoder, and translation with beam search."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from refbn import nn
-from refbn.applications.translation.corpus import Corpus
-from refbn.applications.translation.vocabulary import END, PAD, START, Vocabulary, learn_vocabulary
-from refbn.errors import InputError, notify, require_count
-from refbn.learning.loop import Recipe, State, descend
+from refbn.applications.translation.vocabulary import END, START, Vocabulary
+from refbn.errors import InputError, require_count
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps
 
 MAX_PIECES = 200  # in a sentence
-HEADS, DROPOUT, SMOOTHING, RATE = 4, 0.1, 0.1, 4e-3
+HEADS = 4
 # name: (least, most)
 LIMITS = {
     "vocabulary": (20, 32_000),
@@ -76,54 +73,3 @@ def initial(n_pieces: int, settings: Settings) -> nn.Transformer:
         n_pieces, width, blocks, HEADS, encoder_blocks=blocks, hidden=2 * width, rng=rng
     )
     return nn.as_dtype(p, np.float32)
-
-
-def training(
-    corpus: Corpus, settings: Settings, progress: Progress | None = None
-) -> Iterator[Translator]:
-    """The translator after each step."""
-    vocabulary = learn_vocabulary(itertools.chain(*corpus), settings.vocabulary)
-    encoded = [[*map(vocabulary.encode, pair)] for pair in zip(*corpus, strict=True)]
-    pairs = [pair for pair in encoded if all(0 < len(side) <= MAX_PIECES for side in pair)]
-    if not pairs:
-        raise InputError(f"no pair has from 1 to {MAX_PIECES} pieces on each side")
-    if left_out := len(encoded) - len(pairs):
-        notify(f"pairs with an empty side or over {MAX_PIECES} pieces are left out: {left_out:,}")
-    lengths = np.array([max(map(len, pair)) + 1 for pair in pairs])
-    rng = np.random.default_rng(settings.seed)
-    plan = [batch for _ in range(settings.epochs) for batch in _epoch(lengths, settings.batch, rng)]
-    waiting = iter(plan)
-
-    def objective(p: nn.Transformer, rng: np.random.Generator) -> tuple[Array, nn.Transformer]:
-        batch = [pairs[i] for i in next(waiting)]
-        source = _padded([[*pair[0], END] for pair in batch])
-        target = _padded([[START, *pair[1], END] for pair in batch])
-        drop = nn.dropper(DROPOUT, rng=rng)
-        logits, backward = nn.transformer(
-            p, target[:, :-1], source=source, source_valid=source != PAD, drop=drop
-        )
-        value, back_loss = nn.cross_entropy(logits, target[:, 1:], smoothing=SMOOTHING, ignore=PAD)
-        return value, backward(back_loss(1.0))
-
-    recipe = Recipe(
-        len(plan), RATE, settings.seed, "muon", warmup=len(plan) // 20, weight_decay=0.05
-    )
-    start = State(initial(len(vocabulary.pieces), settings))
-    for state in descend(start, objective, recipe, progress):
-        yield Translator(vocabulary, settings, state.parameters)
-
-
-def _epoch(lengths: Array, budget: int, rng: np.random.Generator) -> list[list[int]]:
-    """Every pair once, in shuffled batches of similar lengths, so that little is padding."""
-    batches: list[list[int]] = [[]]
-    longest = 0
-    for i in np.argsort(lengths + 2 * rng.random(len(lengths))).tolist():
-        if batches[-1] and (len(batches[-1]) + 1) * max(longest, lengths[i]) > budget:
-            batches.append([])
-        batches[-1].append(i)
-        longest = max(longest, lengths[i])
-    return [batches[i] for i in rng.permutation(len(batches))]
-
-
-def _padded(sentences: list[list[int]]) -> Array:
-    return np.array(list(itertools.zip_longest(*sentences, fillvalue=PAD))).T

@@ -12,7 +12,7 @@ from refbn.oracle.choices import Picker
 from refbn.oracle.kind import Case, Expected, Kind, Mistake, Results
 from refbn.oracle.outcome import Report
 from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, precision
+from refbn.oracle.precision import SAFETY, precision_of
 from refbn.oracle.runner import Run, run_check
 
 RESULTS = ("new parameter", "new mean", "new square")
@@ -40,7 +40,7 @@ def check_adam(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[
     Steps count from 1. It exercises lr, betas (or beta1 and beta2), eps and the decoupled
     weight_decay if the signature names them, and otherwise assumes PyTorch's defaults for Adam.
     """
-    level = precision(dtype)
+    precision = precision_of(dtype)
     names = keyword_for(fn, ["parameter", "gradient", "mean", "square", "step"], **SPELLINGS)
 
     def build(pick: Picker) -> Case:
@@ -54,7 +54,7 @@ def check_adam(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[
             "square": (step > 1) * (size * numbers(pick, "square", shape)) ** 2 / 4,
         }
         inputs = {
-            **{name: level.round(array + 0.0) for name, array in arrays.items()},
+            **{name: precision.round(array + 0.0) for name, array in arrays.items()},
             "step": step,
         }
         taken = {*names, *["beta1", "beta2"] * ("betas" in names)}
@@ -69,10 +69,17 @@ def check_adam(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[
 
     def expect(c: Case, gradients: bool) -> dict[str, Expected]:
         p, m, v = _step(c).values()
-        u, w, t, b1, b2, g = level.u, level.w, c["step"], c["beta1"], c["beta2"], abs(c["gradient"])
+        u, w, t, b1, b2, g = (
+            precision.u,
+            precision.w,
+            c["step"],
+            c["beta1"],
+            c["beta2"],
+            abs(c["gradient"]),
+        )
         # 1 - beta and 1 - beta^t cancel, so rounding beta itself costs more than it seems to.
-        e_m = (3 * u + 2 * w) * (abs(c["mean"]) + g) + 2 * level.eta
-        e_v = (4 * u + 2 * w) * v + 2 * w * (g * g + c["square"]) + 3 * level.eta
+        e_m = (3 * u + 2 * w) * (abs(c["mean"]) + g) + 2 * precision.eta
+        e_v = (4 * u + 2 * w) * v + 2 * w * (g * g + c["square"]) + 3 * precision.eta
         corrections = sum((t + 2) * w * b**t / (1 - b**t) for b in (b1, b2)) + 8 * u
         divisor = np.sqrt(v / (1 - b2**t)) + c["eps"]
         least = np.sqrt(np.maximum(v - e_v, 0) / (1 - b2**t)) + c["eps"]
@@ -80,14 +87,19 @@ def check_adam(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[
         e_ratio = (e_m + corrections * abs(m)) / least + abs(m) * np.maximum(
             1 / least - 1 / divisor, 1 / divisor - 1 / most
         )
-        e_p = c["lr"] / (1 - b1**t) * e_ratio + 3 * u * abs(c["parameter"]) + level.eta
+        e_p = c["lr"] / (1 - b1**t) * e_ratio + 3 * u * abs(c["parameter"]) + precision.eta
         pairs = zip(RESULTS, (p, m, v), (e_p, e_m, e_v), strict=True)
         return {name: Expected(value, SAFETY * error) for name, value, error in pairs}
 
     kind = Kind(
-        "adam", level, build, expect, MISTAKES, lambda _, new: dict(zip(RESULTS, new, strict=True))
+        "adam",
+        precision,
+        build,
+        expect,
+        MISTAKES,
+        lambda _, new: dict(zip(RESULTS, new, strict=True)),
     )
-    return run_check(kind, fn, run, dtype=level.name)
+    return run_check(kind, fn, run, dtype=precision.name)
 
 
 def _step(c: Case) -> Results:

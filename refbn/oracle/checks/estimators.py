@@ -9,7 +9,6 @@ import numpy as np
 from refbn.bayes.counting import count, fit
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import MISSING, Rows, cell_index, configurations
-from refbn.emulation.prompt import earlier
 from refbn.errors import require_number
 from refbn.nn.layer import Array
 from refbn.oracle.choices import Picker
@@ -17,7 +16,7 @@ from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake, Resu
 from refbn.oracle.networks import build_graph, build_prompt, build_rows
 from refbn.oracle.outcome import Report
 from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, precision
+from refbn.oracle.precision import SAFETY, precision_of
 from refbn.oracle.runner import Run, run_check
 
 Estimate: TypeAlias = Callable[[Case, str], Array]  # the table of one variable
@@ -37,7 +36,7 @@ def check_fitter(
 
     Rows have missing cells, and leave parent configurations unseen, unless those are switched off.
     """
-    level, names = precision(dtype), keyword_for(fn, ["graph", "rows"], prior=("prior",))
+    precision, names = precision_of(dtype), keyword_for(fn, ["graph", "rows"], prior=("prior",))
 
     def build(pick: Picker) -> Case:
         graph = build_graph(pick, max_variables=4)
@@ -47,15 +46,15 @@ def check_fitter(
         return _case(pick, {"graph": graph, "rows": rows}, names)
 
     def expect(c: Case, gradients: bool) -> dict[str, Expected]:
-        rounding = SAFETY * (max(c["graph"].sizes) + 4) * level.u
-        return {name: Expected(p, rounding * p + level.eta) for name, p in _tables(c).items()}
+        rounding = SAFETY * (max(c["graph"].sizes) + 4) * precision.u
+        return {name: Expected(p, rounding * p + precision.eta) for name, p in _tables(c).items()}
 
     def collect(c: Case, returned: Any) -> Results:
         tables = getattr(returned, "tables", returned)
         return {f"table {name}": tables[name] for name in c["graph"].names}
 
-    kind = Kind("fitter", level, build, expect, _mistakes(_tables), collect)
-    return run_check(kind, fn, run, dtype=level.name, missing=missing, unseen=unseen)
+    kind = Kind("fitter", precision, build, expect, _mistakes(_tables), collect)
+    return run_check(kind, fn, run, dtype=precision.name, missing=missing, unseen=unseen)
 
 
 def check_predictor(
@@ -101,7 +100,7 @@ def check_predictor(
         **_mistakes(predictions),
         "the parents are ignored": matching(lambda c: []),
         "rows must match on every earlier variable, not only on the parents": matching(
-            lambda c: list(earlier(c["graph"], c["target"]))
+            lambda c: list(c["graph"].earlier(c["target"]))
         ),
         "only the first parent is matched": matching(
             lambda c: list(c["graph"].parents[c["target"]][:1])
@@ -110,7 +109,7 @@ def check_predictor(
             c.but(rows=np.vstack([c["rows"], c["queries"]]))
         ),
     }
-    kind = Kind("predictor", precision("float64"), build, expect, mistakes)
+    kind = Kind("predictor", precision_of("float64"), build, expect, mistakes)
     settings = {"missing": missing, "unseen": unseen, "same_states": same_states}
     return run_check(kind, fn, run, epsilon=epsilon, **settings)
 

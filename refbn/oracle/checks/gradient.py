@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike
 from refbn.errors import InputError, require_count
 from refbn.nn.gradient_check import central_difference
 from refbn.nn.layer import Array
-from refbn.oracle.adapters import Adapter, detect, prepared
+from refbn.oracle.adapters import Adapter, is_jax_array, prepared
 from refbn.oracle.choices import Picker, replay
+from refbn.oracle.judging import OtherLibrary
 from refbn.oracle.kind import Case, Expected, Kind, Mistake
+from refbn.oracle.libraries import in_its_library
 from refbn.oracle.outcome import Report
 from refbn.oracle.parameters import keywords
-from refbn.oracle.precision import SAFETY, precision
+from refbn.oracle.precision import SAFETY, precision_of
 from refbn.oracle.runner import Run, run_check
 
 MOST_ENTRIES = 10_000  # each costs six calls of the function, in every case
@@ -47,20 +49,30 @@ def check_gradient(
             for name, each, shape in zip(names, inputs, shapes, strict=True)
         }
 
-    found = detect(fn, list(arrays(replay({})).values()), {}, "float64")
-    found = prepared(found, "float64", True) if isinstance(found, Adapter) else found
+    def first_call(function: Any, tentative: bool) -> tuple[Any, Any]:
+        """(the function as it is to be called, what it returned)"""
+        function = (
+            prepared(function, "float64", True) if isinstance(function, Adapter) else function
+        )
+        try:
+            returned = function(*arrays(replay({})).values())
+        except Exception as error:
+            if tentative:
+                raise OtherLibrary(f"it raised {error!r}") from None
+            raise InputError(
+                f"the function does not take inputs of shapes {shapes}: {error!r}"
+            ) from None
+        if tentative and is_jax_array(returned):
+            raise OtherLibrary(None, "jax")
+        return function, returned
+
+    found, returned = in_its_library(fn, first_call)
     forward = replace(found, gradients=False) if isinstance(found, Adapter) else found
 
     def output(values: Sequence[Array]) -> Array:
         returned = forward(*(value.copy() for value in values))
         return np.asarray(returned[0] if isinstance(returned, tuple) else returned)
 
-    try:
-        returned = found(*arrays(replay({})).values())
-    except Exception as error:
-        raise InputError(
-            f"the function does not take inputs of shapes {shapes}: {error!r}"
-        ) from None
     paired = isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])
     if not (paired or run.get("backward")):
         raise InputError("there is no gradient to check: return (y, backward), or give backward=")
@@ -104,5 +116,7 @@ def check_gradient(
         "a gradient is transposed": changed(np.transpose),
         "the upstream gradient is ignored": changed(np.asarray, upstream=np.ones_like),
     }
-    kind = Kind("gradient", precision("float64"), build, expect, mistakes, cases=10, witnesses=2)
+    kind = Kind(
+        "gradient", precision_of("float64"), build, expect, mistakes, cases=10, follow_up_cases=2
+    )
     return run_check(kind, fn, run, inputs=list(inputs))

@@ -13,7 +13,7 @@ from refbn.oracle.choices import Picker
 from refbn.oracle.kind import Case, Expected, Kind, Mistake
 from refbn.oracle.outcome import Report
 from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, precision
+from refbn.oracle.precision import SAFETY, precision_of
 from refbn.oracle.runner import Run, run_check
 from refbn.oracle.sdpa.bounds import error_bounds
 
@@ -27,41 +27,43 @@ def check_multi_head(
 
     It exercises `causal` if the signature names it. For gradients, see check_gradient.
     """
-    level = precision(dtype)
+    precision = precision_of(dtype)
     names = keyword_for(fn, ["x", *WEIGHTS, "n_heads"], causal=("causal", "is_causal"))
 
     def build(pick: Picker) -> Case:
         heads, length = pick("heads", (1, 2, 2, 3, 4, 8)), pick("length", (*SHORT, 17, 33, 65, 129))
         width = heads * pick("head width", (1, 2, 2, 3, 4, 8, 16))
-        inputs = {"x": level.round(numbers(pick, "x", (pick("batch", (1, 2)), length, width)))}
+        inputs = {"x": precision.round(numbers(pick, "x", (pick("batch", (1, 2)), length, width)))}
         # Sparse weights keep the sums short, and so the bound tight, in half precision.
         kept = 1 if pick("weights", ("dense", "sparse")) == "dense" else 2 / width
         for name in WEIGHTS:
             weight = numbers(pick, name, (width, width)) * (
                 pick.rng(f"{name} zeros").random((width, width)) < kept
             )
-            inputs[name] = level.round(weight / 2 ** round(np.log2(max(kept * width, 1)) / 2))
+            inputs[name] = precision.round(weight / 2 ** round(np.log2(max(kept * width, 1)) / 2))
         options = {name: pick("causal", (False, True)) for name in names.values()}
         regimes = (length_regime(length), f"{heads} heads", *["causal"] * any(options.values()))
         return Case({**inputs, "n_heads": heads}, options, regimes=regimes)
 
     def expect(case: Case, gradients: bool) -> dict[str, Expected]:
         x, split = case["x"], partial(nn.split_heads, n_heads=case["n_heads"])
-        rounding = x.shape[-1] * level.w + level.u
+        rounding = x.shape[-1] * precision.w + precision.u
         q, k, v = (split(x @ case[name]) for name in WEIGHTS[:3])
         e_q, e_k, e_v = (
-            split(rounding * abs(x) @ abs(case[name]) + level.eta) for name in WEIGHTS[:3]
+            split(rounding * abs(x) @ abs(case[name]) + precision.eta) for name in WEIGHTS[:3]
         )
         inner = Case({"q": q, "k": k, "v": v}, {"causal": any(case.options.values())})
         e_product = e_q @ (abs(k) + e_k).mT + abs(q) @ e_k.mT
-        e_heads = error_bounds(inner, False, level, e_product)["out"] + e_v.max(
+        e_heads = error_bounds(inner, False, precision, e_product)["out"] + e_v.max(
             axis=-2, keepdims=True
         )
         e_heads += rounding * abs(nn.attention(q, k, v, **inner.options)[0])
-        bound = nn.concat_heads(e_heads) @ abs(case["wo"]) + level.eta
+        bound = nn.concat_heads(e_heads) @ abs(case["wo"]) + precision.eta
         return {"out": Expected(_output(case), SAFETY * bound)}
 
-    return run_check(Kind("multi_head", level, build, expect, MISTAKES), fn, run, dtype=level.name)
+    return run_check(
+        Kind("multi_head", precision, build, expect, MISTAKES), fn, run, dtype=precision.name
+    )
 
 
 def _output(case: Case, scale: float | None = None) -> Array:

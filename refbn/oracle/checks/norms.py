@@ -15,7 +15,7 @@ from refbn.oracle.choices import Picker
 from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
 from refbn.oracle.outcome import Report
 from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, Precision, precision
+from refbn.oracle.precision import SAFETY, Precision, precision_of
 from refbn.oracle.runner import Run, run_check
 
 # As far from zero as a row of whole numbers can lie and still be told apart with room to spare.
@@ -26,18 +26,18 @@ def check_layer_norm(
     fn: Callable[..., Any], *, dtype: Any = "float32", epsilon: float = 1e-5, **run: Unpack[Run]
 ) -> Report:
     """Check fn(x, gain, bias) over the last axis. `epsilon` is its own, unless it takes `eps`."""
-    return _check("layer_norm", ["x", "gain", "bias"], fn, precision(dtype), epsilon, run)
+    return _check("layer_norm", ["x", "gain", "bias"], fn, precision_of(dtype), epsilon, run)
 
 
 def check_rms_norm(
     fn: Callable[..., Any], *, dtype: Any = "float32", epsilon: float = 1e-5, **run: Unpack[Run]
 ) -> Report:
     """Check fn(x, gain) over the last axis. `epsilon` is its own, unless it takes `eps`."""
-    return _check("rms_norm", ["x", "gain"], fn, precision(dtype), epsilon, run)
+    return _check("rms_norm", ["x", "gain"], fn, precision_of(dtype), epsilon, run)
 
 
 def _check(
-    name: str, inputs: list[str], fn: Any, level: Precision, epsilon: float, run: Run
+    name: str, inputs: list[str], fn: Any, precision: Precision, epsilon: float, run: Run
 ) -> Report:
     require_number("epsilon", epsilon, least=1e-300)
     names = keyword_for(fn, inputs, eps=("eps", "epsilon"))
@@ -46,22 +46,22 @@ def _check(
         shape = (*pick("batch", [(1,), (2,), (2, 3), (40,)]), pick("width", (*LENGTHS, 768, 1025)))
         regime = pick("x", ("plain", "plain", "tiny", "large", "constant", "offset", "offset"))
         factor = {"tiny": 2.0**-9, "large": 300, "constant": 0}.get(regime, 1)
-        shift = {"offset": OFFSETS[level.name], "constant": 3}.get(regime, 0)
+        shift = {"offset": OFFSETS[precision.name], "constant": 3}.get(regime, 0)
         arrays = {
             "x": stored(
-                level.round(factor * numbers(pick, "x", shape) + shift), pick("memory", LAYOUTS)
+                precision.round(factor * numbers(pick, "x", shape) + shift), pick("memory", LAYOUTS)
             )
         }
-        arrays |= {each: level.round(numbers(pick, each, shape[-1:])) for each in inputs[1:]}
+        arrays |= {each: precision.round(numbers(pick, each, shape[-1:])) for each in inputs[1:]}
         eps = pick("eps", (epsilon, 1e-6, 1e-2, 1.0)) if names else epsilon
-        d_out = level.round(numbers(pick, "d_out", shape))
+        d_out = precision.round(numbers(pick, "d_out", shape))
         gradients = tuple(f"d{n}" for n in inputs)
         meaning = Case(arrays, {"eps": eps}, d_out)
         regimes = (length_regime(shape[-1]).replace("lengths", "widths"), f"{regime} rows")
         return Case(arrays, dict.fromkeys(names.values(), eps), d_out, gradients, regimes, meaning)
 
-    kind = Kind(name, level, build, partial(_expect, level=level), _mistakes(level))
-    return run_check(kind, fn, run, dtype=level.name, epsilon=epsilon)
+    kind = Kind(name, precision, build, partial(_expect, precision=precision), _mistakes(precision))
+    return run_check(kind, fn, run, dtype=precision.name, epsilon=epsilon)
 
 
 def _layer(c: Case) -> Output[tuple[Any, Array]]:
@@ -78,38 +78,40 @@ def _centred(c: Case) -> Array:
     return np.asarray(c["x"] - (0 if c["bias"] is None else _mean(c["x"])))
 
 
-def _expect(c: Case, gradients: bool, level: Precision) -> dict[str, Expected]:
+def _expect(c: Case, gradients: bool, precision: Precision) -> dict[str, Expected]:
     (y, backward), dy = _layer(c), np.asarray(c.d_out)
     x, gain, eps, centred = c["x"], abs(c["gain"]), c["eps"], _centred(c)
-    summed = (x.shape[-1] + 2) * level.w + 3 * level.u
+    summed = (x.shape[-1] + 2) * precision.w + 3 * precision.u
     # A mean that is off by e moves every centred value by e, but the variance only by about e r.
-    e_mean = 0 if c["bias"] is None else summed * _mean(abs(x)) + level.eta
+    e_mean = 0 if c["bias"] is None else summed * _mean(abs(x)) + precision.eta
     variance = _mean(centred**2)
     e_variance = (
-        e_mean * (e_mean + 2 * np.sqrt(variance)) + summed * (variance + eps) + 2 * level.eta
+        e_mean * (e_mean + 2 * np.sqrt(variance)) + summed * (variance + eps) + 2 * precision.eta
     )
     inverse = (variance + eps) ** -0.5
     highest = np.maximum(variance + eps - e_variance, eps / 2) ** -0.5
     e_inverse = (
         np.maximum(highest - inverse, inverse - (variance + eps + e_variance) ** -0.5)
-        + 3 * level.u * inverse
+        + 3 * precision.u * inverse
     )
     z = abs(centred) * inverse
-    e_z = e_mean * highest + abs(centred) * e_inverse + 3 * level.u * z + level.eta
-    errors = {"out": gain * e_z + level.u * abs(y)}
+    e_z = e_mean * highest + abs(centred) * e_inverse + 3 * precision.u * z + precision.eta
+    errors = {"out": gain * e_z + precision.u * abs(y)}
 
     (d_norm, dx), dz = backward(dy), abs(dy) * gain
     terms = dz + _mean(dz) + z * _mean(dz * z)
-    e_terms = summed * terms + e_z * _mean(dz * z) + (z + e_z) * _mean(dz * e_z) + 3 * level.eta
-    over_rows = dy.size // len(gain) * max(level.w, level.u / 4) + 2 * level.u
+    e_terms = summed * terms + e_z * _mean(dz * z) + (z + e_z) * _mean(dz * e_z) + 3 * precision.eta
+    over_rows = dy.size // len(gain) * max(precision.w, precision.u / 4) + 2 * precision.u
     errors["dx"] = e_terms * highest + 3 * terms * e_inverse
-    errors["dgain"] = unbroadcast(abs(dy) * (e_z + over_rows * z) + level.eta, gain.shape)
+    errors["dgain"] = unbroadcast(abs(dy) * (e_z + over_rows * z) + precision.eta, gain.shape)
     errors["dbias"] = unbroadcast(abs(dy) * over_rows, gain.shape)
     values = {"out": y, "dx": dx, "dgain": d_norm.gain, "dbias": getattr(d_norm, "bias", 0)}
-    return {name: Expected(values[name], SAFETY * (e + level.eta)) for name, e in errors.items()}
+    return {
+        name: Expected(values[name], SAFETY * (e + precision.eta)) for name, e in errors.items()
+    }
 
 
-def _mistakes(level: Precision) -> dict[str, Mistake]:
+def _mistakes(precision: Precision) -> dict[str, Mistake]:
     def divided(divisor: Callable[[Array, float, int], Array]) -> Mistake:
         def mistake(c: Case) -> Array:
             z = _centred(c) / divisor(_mean(_centred(c) ** 2), c["eps"], c["x"].shape[-1])
@@ -157,6 +159,6 @@ def _mistakes(level: Precision) -> dict[str, Mistake]:
             lambda c: _mean(c["x"]) ** 2 > 30 * _mean(_centred(c) ** 2)
         ),
         "overflow: squares are held in a dtype whose range they exceed": unless(
-            lambda c: (_centred(c) ** 2).sum(axis=-1, keepdims=True) > level.largest
+            lambda c: (_centred(c) ** 2).sum(axis=-1, keepdims=True) > precision.largest
         ),
     }

@@ -14,7 +14,7 @@ from refbn.oracle.choices import Picker
 from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
 from refbn.oracle.outcome import Report
 from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, Precision, precision
+from refbn.oracle.precision import SAFETY, Precision, precision_of
 from refbn.oracle.runner import Run, run_check
 
 BASE = 10_000.0
@@ -29,7 +29,10 @@ def check_sinusoids(
 
     Sines and cosines alternate or, with interleaved=False, all the sines come first.
     """
-    level, names = precision(dtype), keyword_for(fn, ["positions", "width"], base=("base", "theta"))
+    precision, names = (
+        precision_of(dtype),
+        keyword_for(fn, ["positions", "width"], base=("base", "theta")),
+    )
 
     def build(pick: Picker) -> Case:
         positions, options, regimes = _positions(pick, names)
@@ -47,7 +50,7 @@ def check_sinusoids(
         return laid_out(np.sin(angle), np.cos(angle), c["width"], alternate)
 
     def expect(c: Case, gradients: bool) -> dict[str, Expected]:
-        error = _angle_error(c, c["width"], level) + level.u + level.eta
+        error = _angle_error(c, c["width"], precision) + precision.u + precision.eta
         return {"out": Expected(encoded(c), SAFETY * laid_out(error, error, c["width"]))}
 
     def odd(c: Case) -> Array:
@@ -64,8 +67,8 @@ def check_sinusoids(
         **_angle_mistakes(encoded, lambda c: c["width"]),
         "an odd width is mishandled": odd,
     }
-    kind = Kind("sinusoids", level, build, expect, mistakes)
-    return run_check(kind, fn, run, dtype=level.name, interleaved=interleaved)
+    kind = Kind("sinusoids", precision, build, expect, mistakes)
+    return run_check(kind, fn, run, dtype=precision.name, interleaved=interleaved)
 
 
 def check_rotary(
@@ -75,7 +78,10 @@ def check_rotary(
 
     Pairs are side by side or, with interleaved=False, half a width apart.
     """
-    level, names = precision(dtype), keyword_for(fn, ["x", "positions"], base=("base", "theta"))
+    precision, names = (
+        precision_of(dtype),
+        keyword_for(fn, ["x", "positions"], base=("base", "theta")),
+    )
 
     def build(pick: Picker) -> Case:
         positions, options, regimes = _positions(pick, names)
@@ -84,8 +90,8 @@ def check_rotary(
             len(positions),
             pick("width", (2, 4, 6, 8, 64, 128)),
         )
-        x = stored(level.round(numbers(pick, "x", shape)), pick("memory", LAYOUTS))
-        d_out = level.round(numbers(pick, "d_out", shape))
+        x = stored(precision.round(numbers(pick, "x", shape)), pick("memory", LAYOUTS))
+        d_out = precision.round(numbers(pick, "d_out", shape))
         return Case({"x": x, "positions": positions}, options, d_out, ("dx",), regimes)
 
     def turned(c: Case, angle: Array | None = None, side_by_side: bool = interleaved) -> Array:
@@ -94,11 +100,11 @@ def check_rotary(
 
     def expect(c: Case, gradients: bool) -> dict[str, Expected]:
         y, backward = nn.rotary(c["x"], c["positions"], base=_base(c), interleaved=interleaved)
-        error = _angle_error(c, c["x"].shape[-1], level) + 3 * level.u
+        error = _angle_error(c, c["x"].shape[-1], precision) + 3 * precision.u
 
         def bound(z: Array) -> Array:  # error times the size of the pair
             size = abs(z) + abs(rotate(z, 0.0, 1.0, interleaved))
-            return np.asarray(SAFETY * (rotate(size, error, 0.0, interleaved) + 2 * level.eta))
+            return np.asarray(SAFETY * (rotate(size, error, 0.0, interleaved) + 2 * precision.eta))
 
         dy = np.asarray(c.d_out)
         return {"out": Expected(y, bound(c["x"])), "dx": Expected(backward(dy), bound(dy))}
@@ -111,8 +117,8 @@ def check_rotary(
         },
         **_angle_mistakes(turned, lambda c: c["x"].shape[-1]),
     }
-    kind = Kind("rotary", level, build, expect, mistakes)
-    return run_check(kind, fn, run, dtype=level.name, interleaved=interleaved)
+    kind = Kind("rotary", precision, build, expect, mistakes)
+    return run_check(kind, fn, run, dtype=precision.name, interleaved=interleaved)
 
 
 def _positions(
@@ -134,10 +140,10 @@ def _angles(c: Case, width: int) -> Array:
     return angles(c["positions"], width, _base(c))
 
 
-def _angle_error(c: Case, width: int, level: Precision) -> Array:
+def _angle_error(c: Case, width: int, precision: Precision) -> Array:
     """A frequency is exp(-y), with y up to ln(base) and off by 3 y w; the product adds a few w."""
     exponent = np.log(_base(c)) * np.arange(0, width, 2) / width
-    return np.asarray(level.w * (_angles(c, width) * (3 * exponent + 4) + 2))
+    return np.asarray(precision.w * (_angles(c, width) * (3 * exponent + 4) + 2))
 
 
 def _angle_mistakes(
@@ -160,7 +166,7 @@ def _angle_mistakes(
             c, angles(c["positions"], width(c), BASE)
         ),
         **{
-            f"angles are computed in {name}": partial(in_half, precision(name))
+            f"angles are computed in {name}": partial(in_half, precision_of(name))
             for name in ("float16", "bfloat16")
         },
     }

@@ -5,9 +5,10 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from refbn.bayes.checking import as_rows
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
-from refbn.bayes.rows import as_rows, cell_index
+from refbn.bayes.rows import cell_index
 from refbn.errors import require_count, require_number
 from refbn.nn.layer import Array
 from refbn.oracle.choices import SEEDS, Picker
@@ -15,7 +16,7 @@ from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake, Resu
 from refbn.oracle.networks import build_graph, build_network
 from refbn.oracle.outcome import Report
 from refbn.oracle.parameters import keywords
-from refbn.oracle.precision import precision
+from refbn.oracle.precision import precision_of
 from refbn.oracle.runner import Run, run_check
 
 CASES = 40
@@ -73,14 +74,14 @@ def check_sampler(
     note = f"A right sampler fails this check with probability at most {false_alarm:g}."
     kind = Kind(
         "sampler",
-        precision("float64"),
+        precision_of("float64"),
         build,
         expect,
         MISTAKES,
         collect,
         notes=(note,),
         cases=CASES,
-        witnesses=10,
+        follow_up_cases=10,
     )
     return run_check(kind, fn, run, rows=rows, false_alarm=false_alarm)
 

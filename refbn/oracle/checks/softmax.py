@@ -12,7 +12,7 @@ from refbn.oracle.choices import Picker
 from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
 from refbn.oracle.outcome import Report
 from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, precision
+from refbn.oracle.precision import SAFETY, precision_of
 from refbn.oracle.runner import Run, run_check
 from refbn.oracle.sdpa.bounds import softmax_errors
 from refbn.oracle.sdpa.masks import build_mask
@@ -20,7 +20,7 @@ from refbn.oracle.sdpa.masks import build_mask
 
 def check_softmax(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[Run]) -> Report:
     """Check fn(x): softmax over the last axis, where some scores but never all may be -inf."""
-    level, axis = precision(dtype), keyword_for(fn, ["x"], axis=("axis", "dim"))
+    precision, axis = precision_of(dtype), keyword_for(fn, ["x"], axis=("axis", "dim"))
 
     def build(pick: Picker) -> Case:
         shape = (*pick("batch", [(1,), (2,), (2, 3), ()]), pick("length", (*LENGTHS, 1025, 4097)))
@@ -30,23 +30,25 @@ def check_softmax(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpa
         if masked := pick("masked", (False, False, True)):
             mask = build_mask(pick, "mask", shape)
             x = np.where(mask | ~mask.any(axis=-1, keepdims=True), x, -np.inf)
-        inputs = {"x": stored(level.round(x), pick("memory", LAYOUTS))}
+        inputs = {"x": stored(precision.round(x), pick("memory", LAYOUTS))}
         regimes = [length_regime(shape[-1]), *["-inf"] * masked, *["shifted"] * bool(shift)]
-        d_out = level.round(numbers(pick, "d_out", shape))
+        d_out = precision.round(numbers(pick, "d_out", shape))
         return Case(inputs, dict.fromkeys(axis.values(), -1), d_out, ("dx",), tuple(regimes))
 
     def expect(case: Case, gradients: bool) -> dict[str, Expected]:
         (p, backward), g = nn.softmax(case["x"]), abs(np.asarray(case.d_out))
-        rounding = 4 * level.u + (p.shape[-1] + 8) * level.w
-        e_p = softmax_errors(case["x"], 0, level)[1] + rounding * p + level.eta
+        rounding = 4 * precision.u + (p.shape[-1] + 8) * precision.w
+        e_p = softmax_errors(case["x"], 0, precision)[1] + rounding * p + precision.eta
         mean, e_mean = np.vecdot(p, g)[..., None], np.vecdot(e_p, g)[..., None]
-        e_dx = (e_p + rounding * p) * (g + mean) + (p + e_p) * e_mean + level.eta
+        e_dx = (e_p + rounding * p) * (g + mean) + (p + e_p) * e_mean + precision.eta
         return {
             "out": Expected(p, SAFETY * e_p),
             "dx": Expected(backward(case.d_out), SAFETY * e_dx),
         }
 
-    return run_check(Kind("softmax", level, build, expect, MISTAKES), fn, run, dtype=level.name)
+    return run_check(
+        Kind("softmax", precision, build, expect, MISTAKES), fn, run, dtype=precision.name
+    )
 
 
 def _unless(case: Case, rows: Array) -> Array:

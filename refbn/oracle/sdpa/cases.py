@@ -25,11 +25,11 @@ SCALES = (1.0, 0.5, 0.3, 0.3, 0.1, 0.01, 2.0, 0.0, -0.5)
 SOFTCAPS = (1.0, 0.5, 2.0, 5.0, 30.0, 50.0)
 # Where every score of a row is moved to: past what exp holds in float16, float32 and float64, past
 # the -10,000 that stands in for -inf, and past the range of float16 itself.
-LEVELS = (-30, 30, -200, 200, -1000, 1000, -30_000, 100_000, -100_000)
+SHIFTS = (-30, 30, -200, 200, -1000, 1000, -30_000, 100_000, -100_000)
 SCORES = (
     ("plain",) * 5
     + ("mild", "mild", "zero", "zero", "sharp", "rising", "falling", "huge")
-    + ("level",) * 4
+    + ("shifted",) * 4
 )
 BIASES = ("plain", "plain", "distance", "large", "offset", "-inf", "-inf")
 LOW_BIASES = ("far below", "finite mask")
@@ -97,7 +97,7 @@ def build(
         "grouped heads": heads != key_heads,
         "fully masked rows": empty.any(),
         "16 or more leading keys masked": hidden_start,
-        "extreme scores": pick.made["scores"] in ("huge", "level"),
+        "extreme scores": pick.made["scores"] in ("huge", "shifted"),
         "one-hot values": pick.made["values"] == "one-hot",
         "broadcast mask or bias": any(
             np.shape(options.get(o, seen)) != full for o in ("mask", "bias")
@@ -173,10 +173,10 @@ def _queries_and_keys(
         # An online softmax must rescale in every tile, or in none.
         q[..., 0] = unit if regime == "rising" else -unit
         k[..., 0] = unit * np.linspace(-6, 6, k_shape[2])
-    elif regime == "level":
-        level = pick("level", LEVELS)
-        q[..., 0] = unit * math.sqrt(abs(level))
-        k[..., 0] = math.copysign(unit * math.sqrt(abs(level)), level * (scale or 1))
+    elif regime == "shifted":
+        shift = pick("shift", SHIFTS)
+        q[..., 0] = unit * math.sqrt(abs(shift))
+        k[..., 0] = math.copysign(unit * math.sqrt(abs(shift)), shift * (scale or 1))
     if max_score is not None:
         reach = (
             max(1, abs(scale)) * np.linalg.norm(q, axis=-1).max() * np.linalg.norm(k, axis=-1).max()

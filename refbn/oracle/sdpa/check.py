@@ -12,7 +12,7 @@ from refbn.oracle.arrays import LAYOUTS, as_if_contiguous
 from refbn.oracle.choices import Picker
 from refbn.oracle.kind import Case, Kind
 from refbn.oracle.outcome import Report
-from refbn.oracle.precision import Precision, precision
+from refbn.oracle.precision import Precision, precision_of
 from refbn.oracle.runner import Run, run_check
 from refbn.oracle.sdpa import bounds, cases
 from refbn.oracle.sdpa.conventions import Settings, settings_for
@@ -38,22 +38,22 @@ def check_attention(
     docs/oracle.md lists the presets and settings.
     """
     run: Any = {key: settings.pop(key) for key in Run.__annotations__ if key in settings}
-    chosen, level = settings_for(preset, settings), precision(dtype, accumulator)
+    chosen, precision = settings_for(preset, settings), precision_of(dtype, accumulator)
     signature = read_signature(fn, chosen, preset)
     if signature.gqa_flag and "grouped" not in settings:
         chosen = replace(chosen, grouped=True)
-    given = {"dtype": level.name, "preset": preset, "accumulator": accumulator, **settings}
-    return run_check(attention_kind(level, chosen, signature), fn, run, **given)
+    given = {"dtype": precision.name, "preset": preset, "accumulator": accumulator, **settings}
+    return run_check(attention_kind(precision, chosen, signature), fn, run, **given)
 
 
-def attention_kind(level: Precision, settings: Settings, signature: Signature) -> Kind:
+def attention_kind(precision: Precision, settings: Settings, signature: Signature) -> Kind:
     names = signature.names
     if "mask" in names and names["mask"] == names.get("bias"):  # one parameter holds one of them
         settings = replace(settings, exclusive=[*settings.exclusive, ("mask", "bias")])
     offered = [option for option in names if option not in settings.fixed]
 
     def build(pick: Picker) -> Case | None:
-        case = cases.build(pick, level, settings, offered, signature.always)
+        case = cases.build(pick, precision, settings, offered, signature.always)
         if case is None:
             return None
         layouts = {}
@@ -86,10 +86,10 @@ def attention_kind(level: Precision, settings: Settings, signature: Signature) -
         notes += ("Grouped key heads are exercised only with grouped=True.",)
     return Kind(
         "attention",
-        level,
+        precision,
         build,
-        partial(bounds.expect, precision=level),
-        option_mistakes() | numeric_mistakes(level) | backward_mistakes(),
+        partial(bounds.expect, precision=precision),
+        option_mistakes() | numeric_mistakes(precision) | backward_mistakes(),
         arrange=settings.arrange,
         notes=notes,
         cases=400,
@@ -97,10 +97,10 @@ def attention_kind(level: Precision, settings: Settings, signature: Signature) -
     )
 
 
-def default_kind(level: Precision, changes: Mapping[str, Any]) -> Kind:
+def default_kind(precision: Precision, changes: Mapping[str, Any]) -> Kind:
     """The check of a function that takes every option under refbn's own name for it."""
 
     def every_option(q: Array, k: Array, v: Array, **options: Any) -> None: ...
 
     settings = settings_for(None, changes)
-    return attention_kind(level, settings, read_signature(every_option, settings, None))
+    return attention_kind(precision, settings, read_signature(every_option, settings, None))

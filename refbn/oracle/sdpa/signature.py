@@ -62,8 +62,8 @@ def read_signature(function: Any, settings: Settings, preset: str | None) -> Sig
     names = {option: listed[0] for option, listed in found.items() if listed}
     if settings.float_mask and "mask" in names:
         names.setdefault("bias", names["mask"])
-    if lacking := [o for o in [*(settings.options or ()), *settings.names] if o not in names]:
-        raise InputError(f"the function has no parameter for {listing(lacking)}; see names=")
+    if missing := [o for o in [*(settings.options or ()), *settings.names] if o not in names]:
+        raise InputError(f"the function has no parameter for {listing(missing)}; see names=")
     defaults = {option: rest[name].default for option, name in names.items()}
     always = {
         o for o, default in defaults.items() if not _is_off(o, default) and o not in settings.fixed

@@ -12,7 +12,6 @@ from string import Template
 
 from refbn.bayes.network import Network
 from refbn.bayes.rows import Rows
-from refbn.emulation.construction import Construction
 from refbn.emulation.explanation import Explanation
 from refbn.emulation.model import Model
 from refbn.progress import Progress
@@ -38,11 +37,11 @@ def explore_page(
     data = {
         **page_numbers(model, start, sharpness, rows, truth, progress),
         "graph": draw_graph(start.graph),
-        "about": f"The prompt is {describe_rows(rows)} {origin}. {wording.weights(model)}",
-        "trained": not isinstance(model, Construction),
-        "counting": wording.counting(model),
+        "about": f"The prompt is {describe_rows(rows)} {origin}. {start.description.origin}",
+        "trained": start.description.sharpness is None,
+        "counting": wording.counting(start),
         "words": {
-            "answer": wording.answer(model),
+            "answer": start.description.answer,
             "distance": wording.DISTANCE,
             "filled": wording.FILLED,
         },

@@ -1,12 +1,12 @@
 // The transformer beside counting and the truth: now, and at every position of the slider.
 
 function drawAnswer(view) {
-  const { variable, states, query, level } = view;
+  const { variable, states, query, stop } = view;
   const given = variable.parents.map((p, i) => `${data.variables[p].name} = ${data.variables[p].states[states[i]]}`);
   byId("question").textContent = `P(${variable.name}${given.length ? " | " : ""}${given.join(", ")})`;
 
   const sources = [
-    ["transformer", "transformer", data.pool[level.answer]],
+    ["transformer", "transformer", data.pool[stop.answer]],
     ["counting", data.counting, query.counted],
     ["truth", "truth", query.truth],
   ].filter(([, , values]) => values !== null);
@@ -22,9 +22,9 @@ function drawAnswer(view) {
         html("div", { class: "track" }, bar(values[k]))))))));
 
   byId("verdict").textContent = [
-    `The transformer is ${brief(level.distance, 2)} from the ${data.counting}, ${data.words.distance}.`,
-    level.bound === null ? "" : `The proof allows ${brief(level.bound, 2)}.`,
-    data.pool[level.caveats],
+    `The transformer is ${brief(stop.distance, 2)} from the ${data.counting}, ${data.words.distance}.`,
+    stop.bound === null ? "" : `The proof allows ${brief(stop.bound, 2)}.`,
+    data.pool[stop.caveats],
     query.truth === null ? "The rows came from a table, so the truth is not known." : "",
   ].filter(Boolean).join(" ");
   drawCurve(view, sources);
@@ -33,9 +33,9 @@ function drawAnswer(view) {
 function drawCurve({ variable, query, position }, sources) {
   const k = query.plotted;
   const [left, right, top, bottom] = [26, 372, 42, 152];
-  const x = (i) => left + 6 + ((right - left - 12) * i) / (data.levels.length - 1);
+  const x = (i) => left + 6 + ((right - left - 12) * i) / (data.sharpnesses.length - 1);
   const y = (p) => bottom - (bottom - top) * Math.min(Math.max(p, 0), 1);
-  const curve = query.levels.map((level, i) => [x(i), y(data.pool[level.answer][k])]);
+  const curve = query.stops.map((stop, i) => [x(i), y(data.pool[stop.answer][k])]);
   const title = `P(${cut(variable.name, 12)} = ${cut(variable.states[k], 10)}) at each stop of the slider`;
   const drawn = (kind, values) => kind === "transformer"
     ? [svg("path", { class: "line", d: `M${curve.join("L")}` }),
@@ -47,7 +47,7 @@ function drawCurve({ variable, query, position }, sources) {
     [0, 0.5, 1].map((p) => [
       svg("path", { class: "line axis", d: `M${left},${y(p)}H${right}` }),
       svg("text", { class: "quiet", x: left - 4, y: y(p) + 4, "text-anchor": "end" }, String(p))]),
-    data.levels.map((value, i) => i % 2 ? null
+    data.sharpnesses.map((value, i) => i % 2 ? null
       : svg("text", { class: "quiet", x: x(i), y: bottom + 17, "text-anchor": "middle" }, brief(value, 3))),
     sources.map(([kind, label, values], i) => svg("g", { class: kind },
       svg("path", { class: "line", d: `M${left + 125 * i},26h18` }),

@@ -1,15 +1,15 @@
 // The rows, with what block 1 erased struck out, and the query's score and weight for each.
 
-function drawAttention({ target, variable, shown, query, level, head }) {
+function drawAttention({ target, variable, shown, query, stop, head }) {
   const cells = data.pool[query.cells];
-  const kept = level.kept === null ? cells : data.pool[level.kept];
+  const kept = stop.kept === null ? cells : data.pool[stop.kept];
   const filled = data.pool[query.filled];
-  const scores = data.pool[level.scores[head]];
-  const weights = data.pool[level.weights[head]]; // the rows, the query, then the two unlisted groups
+  const scores = data.pool[stop.scores[head]];
+  const weights = data.pool[stop.weights[head]]; // the rows, the query, then the two unlisted groups
   const last = query.rows.length;
   const isFamily = (column) => column === target || variable.parents.includes(column);
   // One scale for all positions of the slider, so that a bar grows when its weight does.
-  const longest = Math.max(1e-300, ...query.levels.flatMap((each) => data.pool[each.weights[head]].slice(0, last + 1)));
+  const longest = Math.max(1e-300, ...query.stops.flatMap((each) => data.pool[each.weights[head]].slice(0, last + 1)));
 
   const values = (token) => shown.map((column, i) => {
     const state = cells[token][i];
@@ -52,8 +52,8 @@ function drawAttention({ target, variable, shown, query, level, head }) {
   });
   table.classList.toggle("tight", !fits());
   byId("attention-note").textContent = [
-    level.kept === null ? "" : "Block 1 erases the other variables.",
-    data.pool[level.scoring],
+    stop.kept === null ? "" : "Block 1 erases the other variables.",
+    data.pool[stop.scoring],
     "✓ marks the rows that counting uses.",
     filled.flat().includes(true) ? data.words.filled : "",
     hidden ? `The model also reads the ${plural(hidden, "variable")} left out here.` : "",

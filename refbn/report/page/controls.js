@@ -9,14 +9,14 @@ function currentView() {
   const configuration = variable.parents.reduce((index, p, i) => index * data.variables[p].states.length + states[i], 0);
   const { shown, cases } = data.targets[target];
   const [query, position] = [cases[configuration], byId("sharpness").valueAsNumber];
-  return { target, variable, states, shown, query, position, level: query.levels[position], head: byId("head").selectedIndex };
+  return { target, variable, states, shown, query, position, stop: query.stops[position], head: byId("head").selectedIndex };
 }
 
 function draw() {
   const view = currentView();
-  const level = `${data.trained ? "× " : ""}${data.levels[view.position]}`;
-  byId("level").textContent = level;
-  byId("sharpness").setAttribute("aria-valuetext", level);
+  const label = `${data.trained ? "× " : ""}${data.sharpnesses[view.position]}`;
+  byId("sharpness-value").textContent = label;
+  byId("sharpness").setAttribute("aria-valuetext", label);
   drawAttention(view);
   drawAnswer(view);
   drawMatrices(view);
@@ -40,8 +40,8 @@ function chooseTarget(target, query) {
 }
 
 function start() {
-  const { target, query, level } = data.start;
-  const heads = data.targets[target].cases[0].levels[0].scores.map((_, head) => String(head + 1));
+  const { target, query, position } = data.start;
+  const heads = data.targets[target].cases[0].stops[0].scores.map((_, head) => String(head + 1));
   fill(byId("glossary"), {}, data.glossary.map(([name, meaning]) => html("div", {}, html("dt", {}, name), html("dd", {}, meaning))));
   byId("answer-note").textContent = data.words.answer;
   byId("about").textContent = data.about;
@@ -52,7 +52,7 @@ function start() {
   byId("head-choice").hidden = heads.length === 1;
   fill(byId("matrix"), {}, options(data.matrices.map(({ title }) => title)));
   byId("matrix").selectedIndex = 1;
-  Object.assign(byId("sharpness"), { max: data.levels.length - 1, value: level });
+  Object.assign(byId("sharpness"), { max: data.sharpnesses.length - 1, value: position });
   if (data.trained) {
     byId("slider-name").textContent = `Sharpness: block ${data.blocks}'s scores, as trained,`;
     byId("slider-end").textContent = "takes only the best";

@@ -94,17 +94,17 @@ function drawMatrix(holder, number, down, across, what) {
   };
 }
 
-function drawMatrices({ variable, query, level, position }) {
+function drawMatrices({ variable, query, stop, position }) {
   const tokens = [["", [...query.rows.map((row) => `row ${row}`), "query"]]];
   const after = data.blocks > 1 ? `After block ${data.blocks - 1}` : "After the read-in";
   byId("stream-title").textContent = after;
   const stream = data.axes.stream.map(([name, labels]) =>
     [name, ["label", "answer"].includes(name) ? labels.map((_, k) => variable.states[k] ?? "") : labels]);
-  drawMatrix(byId("stream"), level.stream, tokens, stream, after);
+  drawMatrix(byId("stream"), stop.stream, tokens, stream, after);
   drawMatrix(byId("prompt"), query.prompt, tokens, data.axes.prompt, "The prompt");
 
   const matrix = data.matrices[byId("matrix").selectedIndex];
   const reads = [...data.axes[matrix.reads], ...(matrix.biased ? [["bias", [""]]] : [])];
   byId("matrix-note").textContent = matrix.note;
-  drawMatrix(byId("weights"), matrix.levels[position], reads, data.axes[matrix.writes], matrix.title);
+  drawMatrix(byId("weights"), matrix.stops[position], reads, data.axes[matrix.writes], matrix.title);
 }

@@ -13,8 +13,7 @@ from refbn import nn
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.bayes.rows import Rows
-from refbn.emulation.construction import Construction
-from refbn.emulation.explanation import Explanation, explain, survivors, with_sharpness
+from refbn.emulation.explanation import Explanation, explain, kept_cells, with_sharpness
 from refbn.emulation.model import Model
 from refbn.emulation.questions import complete_query
 from refbn.errors import InputError, notify
@@ -65,17 +64,18 @@ def page_numbers(
     graph, pool = start.graph, Pool()
     _require_room(model)
     targets = _targets(graph, start.target)
-    own, usual = (model.sharpness, SHARPNESSES) if isinstance(model, Construction) else (1, FACTORS)
+    own = model.design.describe(model.weights).sharpness
+    own, usual = (1, FACTORS) if own is None else (own, SHARPNESSES)
     first = own if sharpness is None else sharpness
-    levels = sorted({*usual, own, first})
-    models = [with_sharpness(model, level) for level in levels]
+    sharpnesses = sorted({*usual, own, first})
+    models = [with_sharpness(model, each) for each in sharpnesses]
     cases: list[Any] = [None] * len(graph.names)
     for target in steps(targets, progress):
         queries = _queries(model, start, rows, target)
-        by_level = [explain(each, graph, rows, queries, target, truth) for each in models]
+        by_stop = [explain(each, graph, rows, queries, target, truth) for each in models]
         cases[graph.column(target)] = {
-            "shown": [graph.column(name) for name in shown_variables(by_level[0][0])],
-            "cases": [_case(each, pool) for each in zip(*by_level, strict=True)],
+            "shown": [graph.column(name) for name in shown_variables(by_stop[0][0])],
+            "cases": [_case(each, pool) for each in zip(*by_stop, strict=True)],
         }
     return {
         "variables": [
@@ -85,16 +85,16 @@ def page_numbers(
         "start": {
             "target": graph.column(start.target),
             "query": start.cells[-1].tolist(),
-            "level": levels.index(first),
+            "position": sharpnesses.index(first),
         },
-        "levels": levels,
+        "sharpnesses": sharpnesses,
         "targets": cases,
         "axes": axes(model),
         "matrices": [
             {
                 **{key: value for key, value in vars(same[0]).items() if key != "layer"},
                 "biased": same[0].layer.bias is not None,
-                "levels": [pool.add_matrix(_dense(each.layer)) for each in same],
+                "stops": [pool.add_matrix(_dense(each.layer)) for each in same],
             }
             for same in zip(*map(matrices, models), strict=True)
         ],
@@ -115,13 +115,13 @@ def _queries(model: Model, start: Explanation, rows: Rows, target: str) -> Rows:
     return np.array(queries)
 
 
-def _case(by_level: Sequence[Explanation], pool: Pool) -> dict[str, Any]:
-    """One query: what no sharpness changes, and then each level."""
-    e = by_level[0]
+def _case(by_stop: Sequence[Explanation], pool: Pool) -> dict[str, Any]:
+    """One query: what no sharpness changes, and then each stop of the slider."""
+    e = by_stop[0]
     shown = [e.graph.column(name) for name in shown_variables(e)]
 
-    def level(e: Explanation) -> dict[str, Any]:
-        kept = survivors(e)
+    def stop(e: Explanation) -> dict[str, Any]:
+        kept = kept_cells(e)
         return {
             "stream": pool.add_matrix(e.stream),
             "kept": None if kept is None else pool.add(kept[:, shown].tolist()),
@@ -148,7 +148,7 @@ def _case(by_level: Sequence[Explanation], pool: Pool) -> dict[str, Any]:
         "counted": _rounded(e.counted),
         "truth": None if e.truth is None else _rounded(e.truth),
         "plotted": int(abs(e.answer - e.counted).round(9).argmax()),  # with the furthest to go
-        "levels": [level(each) for each in by_level],
+        "stops": [stop(each) for each in by_stop],
     }
 
 

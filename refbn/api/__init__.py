@@ -1,27 +1,32 @@
 """The top-level functions. They turn names, paths and DataFrames into what the rest takes."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from refbn.bayes import builtin, counting, priors, sampling
+from refbn.api.examples import match_table
+from refbn.api.sources import graph_and_rows, resolve
+from refbn.bayes import counting, priors, sampling
+from refbn.bayes.checking import as_rows
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
-from refbn.bayes.rows import Rows, as_rows
-from refbn.emulation import generation
+from refbn.bayes.rows import Rows
+from refbn.emulation import generation, tracing
 from refbn.emulation.model import Model
-from refbn.errors import InputError, listing, require_type
-from refbn.formats.bare_graphs import Parents, binary_graph, parse_model_string
-from refbn.formats.networks import network_formatter, read_network
+from refbn.emulation.questions import query_from
+from refbn.errors import InputError, notify, require_type
+from refbn.formats.bare_graphs import binary_graph
+from refbn.formats.networks import network_formatter
 from refbn.formats.output import write_text
 from refbn.formats.source import Path, label
+from refbn.formats.spelling import Speller
 from refbn.formats.tables import (
     Data,
     delimiter_for,
     format_rows,
     is_table,
-    read_graph_and_rows,
     read_rows,
 )
 from refbn.learning.evaluation import Score
@@ -74,7 +79,19 @@ def save_network(network: Network, path: Path) -> None:
 def save_rows(graph: Graph, rows: ArrayLike, path: Path) -> None:
     """Write CSV with state names, or tab-separated text for .tsv; add .gz to compress."""
     delimiter = delimiter_for(path)
-    write_text(path, format_rows(graph, as_rows(require_type(graph, Graph), rows), delimiter))
+    write_text(path, format_rows(graph, [as_rows(require_type(graph, Graph), rows)], delimiter))
+
+
+def to_columns(graph: Graph, rows: ArrayLike) -> dict[str, list[str | None]]:
+    """Each variable's state names, with None where one is missing. This undoes load_rows."""
+    rows = as_rows(require_type(graph, Graph), rows)
+    names = (
+        np.array([*states, None], dtype=object) for states in graph.states.values()
+    )  # -1 is last
+    return {
+        name: own[column].tolist()
+        for name, own, column in zip(graph.names, names, rows.T, strict=True)
+    }
 
 
 def sample(network: Network, n: int, *, rng: Seed = None) -> Rows:
@@ -89,17 +106,35 @@ def fit(graph: Graph, rows: Data, *, prior: float = 0.0) -> Network:
 
 def emulate(model: Model, rows: Data, *, progress: Progress | None = None) -> Network:
     """The network that the model's predictions define, given these rows as its prompt."""
-    return generation.emulate(
-        model, _rows(require_type(model, Model).graph, rows), progress=progress
-    )
+    return generation.emulate(*_prompt(model, rows), progress=progress)
 
 
 def generate(
     model: Model, rows: Data, n: int, *, rng: Seed = None, progress: Progress | None = None
 ) -> Rows:
     """n new rows from the model, one variable at a time, given these rows as its prompt."""
-    rows = _rows(require_type(model, Model).graph, rows)
-    return generation.generate(model, rows, n, rng=rng, progress=progress)
+    matched, rows = _prompt(model, rows)
+    if matched.graph != model.graph:
+        notify(
+            "the new rows are indices of the table's states, sorted, and not of the model's; "
+            "match_table gives a model whose graph has those names"
+        )
+    return generation.generate(matched, rows, n, rng=rng, progress=progress)
+
+
+def trace(
+    model: Model, rows: Data, query: ArrayLike | Mapping[str, Any], target: str
+) -> tracing.Trace:
+    """The plain pass for one query, with every stream and every attention weight.
+
+    The query is a row of state indices, or maps some variables to the names of their states. Each
+    one that it leaves out then gets the commonest state among the rows that agree so far.
+    """
+    model, rows = _prompt(model, rows)
+    labelled: Any = query
+    if hasattr(query, "keys") and not hasattr(query, "columns"):  # a mapping or a Series
+        labelled = query_from(model.graph, rows, target, dict(labelled))
+    return tracing.trace(model, rows, labelled, target)
 
 
 def held_out(
@@ -112,36 +147,30 @@ def held_out(
     progress: Progress | None = None,
 ) -> list[Score]:
     """Log-loss on held-out rows of a table, beside counting, for each context size in `rows`."""
-    table = _rows(require_type(model, Model).graph, data)
-    return score_held_out(model, table, rows, splits, seed, progress)
+    return score_held_out(*_prompt(model, data), rows, splits, seed, progress)
 
 
-def resolve(source: Path) -> Network | Parents:
-    """A built-in name, a model string or a file. A built-in name wins; ./asia is the file."""
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"expected a built-in name, a model string or a path, not {source!r}")
-    if isinstance(source, str):
-        if source in builtin.NETWORKS:
-            return builtin.NETWORKS[source]
-        if source in builtin.GRAPHS:
-            return parse_model_string(builtin.GRAPHS[source])
-        if source.lstrip().startswith("[") and not os.path.exists(source):
-            return parse_model_string(source)
-    if source != "-" and not os.path.exists(source):
-        names = listing([*builtin.NETWORKS, *builtin.GRAPHS])
-        raise InputError(f"{label(source)}: no such file, and the built-in names are {names}")
-    return read_network(source)
+def _prompt(model: Model, rows: Data) -> tuple[Model, Rows]:
+    """The rows, and the model for them: itself, unless a table has other names for its states."""
+    graph = require_type(model, Model).graph
+    if not is_table(rows):
+        return model, as_rows(graph, rows)
+    matched, indices = match_table(model, rows)
+    return (model if _spelled_alike(graph, matched.graph) else matched), indices
 
 
-def graph_and_rows(
-    declared: Graph | Parents, data: Data, states_from_data: bool
-) -> tuple[Graph, Rows]:
-    """Both from one reading of the table, which is all that standard input allows."""
-    if not isinstance(declared, Graph):
-        return read_graph_and_rows(declared, data)
-    if states_from_data:
-        return read_graph_and_rows(declared.parents, data)
-    return declared, read_rows(declared, data)
+def _spelled_alike(graph: Graph, other: Graph) -> bool:
+    """As 0 and 1 are with 0.0 and 1.0."""
+    spellers = {
+        name: Speller(states)
+        for name, states in graph.states.items()
+        if states != other.states[name]
+    }
+    return all(
+        (found := speller.find(state)) is not None and found[1] == index
+        for name, speller in spellers.items()
+        for index, state in enumerate(other.states[name])
+    )
 
 
 def _rows(graph: Graph, rows: Data) -> Rows:

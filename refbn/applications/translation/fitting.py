@@ -1,0 +1,92 @@
+"""Train the encoder-decoder on sentence pairs."""
+
+import itertools
+import json
+import os
+import zlib
+
+import numpy as np
+
+from refbn import nn
+from refbn.applications.translation.checkpoints import KIND, about_translator, save_translator
+from refbn.applications.translation.corpus import Corpus
+from refbn.applications.translation.translator import MAX_PIECES, Settings, Translator, initial
+from refbn.applications.translation.vocabulary import END, PAD, START, learn_vocabulary
+from refbn.errors import InputError, notify
+from refbn.formats.source import Path
+from refbn.nn.layer import Array
+from refbn.progress import Progress
+from refbn.training import Recipe, minimise
+
+DROPOUT, SMOOTHING, RATE = 0.1, 0.1, 4e-3
+
+
+def train_translator(
+    corpus: Corpus, settings: Settings, output: Path | None = None, progress: Progress | None = None
+) -> Translator:
+    """Until it is finished, the run is kept as `output`.part, and the same call goes on from it."""
+    vocabulary = learn_vocabulary(itertools.chain(*corpus), settings.vocabulary)
+    encoded = [[*map(vocabulary.encode, pair)] for pair in zip(*corpus, strict=True)]
+    pairs = [pair for pair in encoded if all(0 < len(side) <= MAX_PIECES for side in pair)]
+    if not pairs:
+        raise InputError(f"no pair has from 1 to {MAX_PIECES} pieces on each side")
+    if left_out := len(encoded) - len(pairs):
+        notify(f"pairs with an empty side or over {MAX_PIECES} pieces are left out: {left_out:,}")
+    lengths = np.array([max(map(len, pair)) + 1 for pair in pairs])
+    rng = np.random.default_rng(settings.seed)
+    plan = [batch for _ in range(settings.epochs) for batch in _epoch(lengths, settings.batch, rng)]
+
+    def objective(
+        p: nn.Transformer, rng: np.random.Generator, batch: list[int]
+    ) -> tuple[Array, nn.Transformer]:
+        source = _padded([[*pairs[i][0], END] for i in batch])
+        target = _padded([[START, *pairs[i][1], END] for i in batch])
+        drop = nn.dropper(DROPOUT, rng=rng)
+        logits, backward = nn.transformer(
+            p, target[:, :-1], source=source, source_valid=source != PAD, drop=drop
+        )
+        value, back_loss = nn.cross_entropy(logits, target[:, 1:], smoothing=SMOOTHING, ignore=PAD)
+        return value, backward(back_loss(1.0))
+
+    recipe = Recipe(
+        len(plan),
+        RATE,
+        seed=settings.seed,
+        optimiser="muon",
+        muon_except=["embedding"],
+        warmup=len(plan) // 20,
+        weight_decay=0.05,
+    )
+    part = None if output is None else f"{os.fspath(output)}.part"
+    sentences = {"sentences_checksum": zlib.crc32(json.dumps(pairs).encode())}
+    state = minimise(
+        initial(len(vocabulary.pieces), settings),
+        objective,
+        recipe,
+        batches=plan,
+        checkpoint=part,
+        about=about_translator(vocabulary, settings) | sentences,
+        kind=KIND,
+        progress=progress,
+    )
+    translator = Translator(vocabulary, settings, state.parameters)
+    if output is not None and part is not None:
+        save_translator(translator, output)
+        os.remove(part)
+    return translator
+
+
+def _epoch(lengths: Array, budget: int, rng: np.random.Generator) -> list[list[int]]:
+    """Every pair once, in shuffled batches of similar lengths, so that little is padding."""
+    batches: list[list[int]] = [[]]
+    longest = 0
+    for i in np.argsort(lengths + 2 * rng.random(len(lengths))).tolist():
+        if batches[-1] and (len(batches[-1]) + 1) * max(longest, lengths[i]) > budget:
+            batches.append([])
+        batches[-1].append(i)
+        longest = max(longest, lengths[i])
+    return [batches[i] for i in rng.permutation(len(batches))]
+
+
+def _padded(sentences: list[list[int]]) -> Array:
+    return np.array(list(itertools.zip_longest(*sentences, fillvalue=PAD))).T

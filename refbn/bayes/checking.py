@@ -1,0 +1,83 @@
+"""Check that a user's values are rows, queries, evidence or counts of a graph."""
+
+import numbers
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from refbn.bayes.graph import Graph
+from refbn.bayes.rows import MISSING, Rows
+from refbn.errors import InputError, excerpt, nearest, require_count
+
+
+def as_rows(graph: Graph, rows: ArrayLike, what: str = "rows") -> Rows:
+    """Check that an array holds rows of this graph."""
+    if hasattr(rows, "columns"):  # its numbers are state names, and its columns go by name
+        raise InputError(f"{what} must be state indices; convert a DataFrame with load_rows")
+    width = len(graph.names)
+    try:
+        array = np.asarray(rows)
+        if isinstance(rows, np.ma.MaskedArray):
+            array = np.where(np.ma.getmaskarray(rows), np.int64(MISSING), array)
+    except ValueError:
+        raise InputError(f"{what} must all have {width} cells") from None
+    if array.ndim == 0:
+        raise InputError(f"{what} must be an array of state indices, not a {type(rows).__name__}")
+    if array.shape == (0,):
+        array = array.reshape(0, width)
+    if array.ndim != 2 or array.shape[1] != width:
+        raise InputError(f"{what} must have shape (N, {width}), not {array.shape}")
+    whole = array.dtype.kind in "iub" or (
+        array.dtype.kind == "f" and (array == array.round()).all()
+    )
+    if not whole:
+        raise InputError(
+            f"{what} must be whole state indices, with -1 for missing, not names, fractions or NaN"
+        )
+    sizes = np.array(graph.sizes)
+    if array.min(initial=0) < MISSING or (array.max(axis=0, initial=0) >= sizes).any():
+        row, column = np.argwhere((array < MISSING) | (array >= sizes))[0]
+        raise InputError(
+            f"{what}[{row}] gives {graph.names[column]!r} the state {array[row, column]}, "
+            f"but its states are 0 to {sizes[column] - 1}, or -1 for missing"
+        )
+    return array.astype(np.int64, copy=False)
+
+
+def as_queries(graph: Graph, queries: ArrayLike, target: str, single: bool = False) -> Rows:
+    """Rows that give the target's parents. A single one may come without its first axis."""
+    graph.column(target)
+    if single and np.asarray(queries, dtype=object).ndim == 1:
+        queries = np.ma.asarray(queries)[None]
+    checked = as_rows(graph, queries, "queries")
+    if single and len(checked) != 1:
+        raise InputError(f"expected one query, not {len(checked):,}")
+    for parent in graph.parents[target]:
+        if (missing := checked[:, graph.column(parent)] == MISSING).any():
+            raise InputError(
+                f"query {missing.argmax()} has no value for {parent!r}, a parent of {target!r}"
+            )
+    return checked
+
+
+def as_evidence(graph: Graph, given: Mapping[str, object]) -> dict[str, int]:
+    """The index of each named state. As in a table, a whole number is a name, not an index."""
+    indices = {}
+    for name, state in given.items():
+        graph.column(name)
+        spelled = str(state) if isinstance(state, numbers.Integral) else state
+        if not isinstance(spelled, str) or spelled not in (states := graph.states[name]):
+            hint = nearest(state, graph.states[name])
+            raise InputError(f"unknown state {excerpt(state)} of {name!r}; {hint}")
+        indices[name] = states.index(spelled)
+    return indices
+
+
+def as_matches(matches: ArrayLike, n_rows: int) -> NDArray[np.float64]:
+    """How many of n_rows match, for one query or for several."""
+    require_count("n_rows", n_rows)
+    counts = np.asarray(matches, dtype=np.float64)
+    if not ((counts >= 0) & (counts <= n_rows)).all():
+        raise InputError(f"matches must be from 0 to n_rows = {n_rows}")
+    return counts

@@ -1,0 +1,106 @@
+"""What differs between models, apart from weights. Code asks this, and never a model's kind."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from refbn.bayes.graph import Graph
+from refbn.bayes.rows import Rows
+from refbn.emulation.description import Description, describe_unnamed
+from refbn.emulation.layout import Layout
+from refbn.errors import InputError
+from refbn.nn.layer import Array, Mask
+
+if TYPE_CHECKING:
+    from refbn.emulation.model import Weights
+
+
+class Reading(NamedTuple):
+    """A prompt's rows and queries, as the weights will see them."""
+
+    rows: Rows
+    queries: Rows
+    used: slice | Mask  # which of the given rows these are
+
+
+@dataclass(frozen=True)
+class Design:
+    """As it stands, the design of weights about which nothing is known, such as edited ones."""
+
+    graph: Graph
+
+    fills_gaps: ClassVar[bool] = False  # `read` gives the missing cells of a query a value
+    any_state_names: ClassVar[bool] = False  # the names and order of states mean nothing to it
+    clips: ClassVar[bool] = False  # its answers are known to need clipping and normalising
+
+    @property
+    def pseudo_count(self) -> float:
+        """The prior of the counting that the model is compared with."""
+        return 0.0
+
+    @property
+    def training_settings(self) -> Any:
+        """What the weights were trained with, or None."""
+        return None
+
+    @property
+    def construct_arguments(self) -> dict[str, Any] | None:
+        """The keywords from which `construct` builds these weights, or None."""
+        return None
+
+    def accept(self, rows: Rows) -> Rows:
+        """The rows, unless the model was not made for them."""
+        return rows
+
+    def read(self, rows: Rows, queries: Rows, target: str) -> Reading:
+        return Reading(rows, queries, slice(None))
+
+    def probabilities(self, answers: Array, target: str) -> Array:
+        """What the read-out means.  (..., K) -> (..., states)"""
+        return answers[..., : len(self.graph.states[target])]
+
+    def bound(self, target: str, n_rows: int, matches: Array) -> Array:
+        return np.full(matches.shape, np.inf)
+
+    def describe(self, weights: "Weights") -> Description:
+        return describe_unnamed(weights)
+
+
+@dataclass(frozen=True)
+class Blueprint(Design, ABC):
+    """The design of a construction, which also writes its weights. Its fields are construct's."""
+
+    kind: str
+    epsilon: float
+    prior: float
+    max_rows: int
+    sharpness: float
+
+    @property
+    def pseudo_count(self) -> float:
+        return self.prior
+
+    @property
+    def construct_arguments(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def accept(self, rows: Rows) -> Rows:
+        if len(rows) > self.max_rows:
+            raise InputError(
+                f"this model was built for max_rows={self.max_rows:,}, but got {len(rows):,} rows"
+            )
+        return rows
+
+    @abstractmethod
+    def log_leak_factor(self) -> float:
+        """ln f, such that the rows that do not match cost an error of f (N + 1) exp(-sharpness)."""
+
+    @abstractmethod
+    def stream(self) -> Layout:
+        """The named slices of the residual stream."""
+
+    @abstractmethod
+    def weights(self) -> "Weights":
+        """It raises InputError for a graph or a setting that the construction cannot serve."""

@@ -1,0 +1,109 @@
+"""Equal rows as one token.
+
+Without positions, equal tokens stay equal. Keep one, and add ln(copies) to its score as a key,
+because copies * exp(s) = exp(s + ln(copies)).
+"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refbn import nn
+from refbn.bayes.rows import MISSING, Rows
+from refbn.emulation.prompt import prompt_mask
+from refbn.errors import InputError
+from refbn.nn.block_tail import block_tail
+from refbn.nn.layer import Array, Output, no_backward
+
+if TYPE_CHECKING:
+    from refbn.emulation.model import Weights
+
+MAX_TOKENS = 4096  # different rows in a trace, or in the prompt of a trained model
+MAX_ATTENDING = 20_000  # tokens that attend to each other in any model: 3 GB for each head's scores
+ROWS_AT_ONCE = 2**14
+
+
+def merged_forward(
+    weights: "Weights",
+    prompt: Array,
+    copies: Array,
+    *,
+    gradients: bool = True,
+    recorder: nn.Recorder | None = None,
+) -> Output["Weights"]:
+    """The plain pass for Q queries at once, after U tokens that stand for `copies` rows each.
+
+    prompt (..., U + Q, width), copies (..., U) -> (..., Q, K).  A token with no copies is padding.
+
+    The context never sees a query, so the queries can share it. Only they are read out, so the
+    last block runs for them alone.
+    """
+    n_context, n_queries = copies.shape[-1], prompt.shape[-2] - copies.shape[-1]
+    log_copies = np.zeros(prompt.shape[:-1])
+    with np.errstate(divide="ignore"):
+        log_copies[..., :n_context] = np.log(copies)
+    bias = log_copies[..., None, None, :]  # the same for every head and query
+
+    def attend(q: Array, k: Array, v: Array) -> Output[tuple[Array, ...]]:
+        if not gradients and not v.any():  # an average of zeros, whatever the weights
+            return np.zeros((*q.shape[:-1], v.shape[-1]), v.dtype), no_backward
+        if q.shape[-2] - n_queries > MAX_ATTENDING:
+            raise InputError(
+                f"with these weights, {n_context:,} different rows attend to each other, and the "
+                f"limit is {MAX_ATTENDING:,}; give fewer rows"
+            )
+        mask = prompt_mask(n_context, n_queries, queries_only=q.shape[-2] == n_queries)
+        return nn.attention(q, k, v, mask=mask, bias=bias, scale=weights.scale)
+
+    *earlier, last = weights.blocks
+    x, back_in = nn.linear(weights.read_in, prompt)
+    if earlier:
+        body = nn.Stack(tuple(earlier))
+        x, back_body = nn.stack(body, x, attend=attend, gradients=gradients, recorder=recorder)
+    elif recorder:
+        recorder.streams.append(x)
+    x, back_last = block_tail(last, x, n_queries, recorder.watch(attend) if recorder else attend)
+    answers, back_out = nn.linear(weights.read_out, x)
+
+    def backward(d_answers: Array) -> "Weights":
+        d_out, dx = back_out(d_answers)
+        d_last, dx = back_last(dx)
+        d_body, dx = back_body(dx) if earlier else (nn.Stack(()), dx)
+        d_in, _ = back_in(dx)
+        return replace(weights, read_in=d_in, blocks=(*d_body.blocks, d_last), read_out=d_out)
+
+    return answers, backward if gradients else no_backward
+
+
+def merge(rows: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """(first, which) with rows[first][which] == rows, and no row twice in rows[first].
+
+    rows[first] is sorted, so it does not depend on the order of the rows.  (N, M) -> (U,), (N,)
+    """
+    code, n_codes = np.zeros(len(rows), np.int64), 1  # a row's cells, as the digits of one number
+    for column in rows.T:
+        base = int(column.max(initial=0)) - MISSING + 1
+        if n_codes * base >= 2**63:
+            distinct, code = np.unique(code, return_inverse=True)
+            n_codes = len(distinct)
+        code = code * base + (column - MISSING)
+        n_codes *= base
+    narrow = code.astype(np.min_scalar_type(n_codes))  # NumPy sorts up to 16 bits in linear time
+    _, first, which = np.unique(narrow, return_index=True, return_inverse=True)
+    return first, which
+
+
+def count_distinct(rows: Rows, columns: NDArray[np.int64]) -> tuple[Rows, Array]:
+    """The distinct rows of rows[:, columns], and the copies of each.  -> (U, columns), (U,)"""
+
+    def counted(cells: Rows, copies: Array | None = None) -> tuple[Rows, Array]:
+        first, which = merge(cells)
+        return cells[first], np.bincount(which, copies).astype(np.float64)
+
+    starts = range(0, max(len(rows), 1), ROWS_AT_ONCE)
+    parts = [counted(rows[start : start + ROWS_AT_ONCE, columns]) for start in starts]
+    if len(parts) == 1:
+        return parts[0]
+    return counted(*map(np.concatenate, zip(*parts, strict=True)))

@@ -1,0 +1,31 @@
+"""Evidence as text: VARIABLE=STATE."""
+
+import re
+from collections.abc import Sequence
+
+from refbn.bayes.checking import as_evidence
+from refbn.bayes.graph import Graph
+from refbn.errors import InputError, excerpt
+
+
+def parse_evidence(graph: Graph, texts: Sequence[str]) -> dict[str, str]:
+    """The name of each given variable's state."""
+    given: dict[str, str] = {}
+    for text in texts:
+        # Either name may hold an equals sign of its own, as the state <=50K does.
+        cuts = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
+        if not cuts:
+            raise InputError(
+                f"--given takes VARIABLE=STATE, not {excerpt(text)}; NETWORK goes before it"
+            )
+        known = [(name, state) for name, state in cuts if name in graph.states]
+        fitting = [(name, state) for name, state in known if state in graph.states[name]]
+        name, state = (fitting or known or cuts)[0]
+        if known and not fitting and re.search(",.*=", state):
+            raise InputError(
+                f"unknown state {excerpt(state)} of {name!r}; put a space between two pairs"
+            )
+        as_evidence(graph, {name: state})
+        if given.setdefault(name, state) != state:
+            raise InputError(f"--given has two states for {name!r}")
+    return given

@@ -1,0 +1,9 @@
+"""Train any tree of parameters: one loop, early stopping, and checkpoints that resume."""
+
+from refbn.training.checkpoints import Checkpoint, load, save
+from refbn.training.early_stopping import EarlyStopping
+from refbn.training.loop import State, descend
+from refbn.training.recipe import Recipe
+from refbn.training.runs import minimise
+
+__all__ = ["Checkpoint", "EarlyStopping", "Recipe", "State", "descend", "load", "minimise", "save"]

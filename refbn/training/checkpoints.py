@@ -1,0 +1,161 @@
+"""One save and one load for every checkpoint. docs/formats.md describes the file."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
+
+from refbn import nn
+from refbn.errors import InputError, listing, located
+from refbn.formats.arrays import read_archive, write_archive
+from refbn.formats.documents import require_version
+from refbn.formats.source import Path, label
+from refbn.nn.layer import Array
+from refbn.nn.tree import Tree, rebuild
+from refbn.training.loop import State
+from refbn.training.vector import Packing, dense
+
+FORMAT = 1
+KIND = "refbn checkpoint"
+RESERVED = ("format", "kind", "run", "order")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint(Generic[Tree]):
+    state: State[Tree]
+    about: dict[str, Any]  # what was saved with it
+    resumable: bool  # it holds a run that can go on
+    run: Any = None  # that run's recipe and rule for stopping
+
+    @property
+    def parameters(self) -> Tree:
+        return self.state.parameters
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint after {self.state.step:,} steps>"
+
+
+def save(
+    path: Path, parameters: Any, *, about: Mapping[str, Any] | None = None, kind: str = KIND
+) -> None:
+    """Write a tree of parameters, or a whole State, as .npz. `about` is stored as JSON."""
+    write(path, parameters if isinstance(parameters, State) else State(parameters), about, kind)
+
+
+def write(
+    path: Path, state: State[Any], about: Mapping[str, Any] | None, kind: str, run: Any = None
+) -> None:
+    """With `run`, the file is marked as an unfinished run of that description."""
+    header = {"format": FORMAT, "kind": kind, **as_json(about)}
+    trees = {"weights": state.parameters, "losses": state.losses if state.step or run else None}
+    if state.adam:
+        trees["adam"] = state.adam
+        header["order"] = list(nn.named_arrays(state.parameters))  # of the arrays in each moment
+    trees["best"] = state.best
+    arrays = {name: dense(array) for name, array in nn.named_arrays(trees).items()}
+    if not nn.named_arrays(state.parameters):
+        raise InputError("there is nothing to save: the parameters hold no array of floats")
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise InputError(f"{name!r} holds a number that is not finite, so it is not saved")
+    if len(state.validation_losses):
+        arrays["validation_losses"] = state.validation_losses
+    write_archive(path, header | ({"run": run} if run else {}), arrays)
+
+
+def load(path: Path, like: Any, *, kind: str = KIND) -> Checkpoint[Any]:
+    """Read a checkpoint into a tree like this one, or like the one that like(about) gives.
+
+    The file holds arrays alone. The tree supplies their classes and settings, and each array must
+    have the shape and the dtype that it has there.
+    """
+    with located(label(path)):
+        header, arrays = read_archive(path, kind)
+        require_version(header.get("format"), FORMAT)
+        resumable = _is_resumable(header, arrays)
+        about = {key: value for key, value in header.items() if key not in RESERVED}
+        blank: Any = like(about) if callable(like) and not nn.named_arrays(like) else like
+        parameters, losses = _take(arrays, "weights", blank), _take_list(arrays, "losses")
+        adam = (
+            _take_adam(arrays, Packing(blank), header.get("order"), len(losses))
+            if "adam.mean" in arrays
+            else None
+        )
+        validation_losses = _take_list(arrays, "validation_losses")
+        best = _take(arrays, "best", blank) if len(validation_losses) else None
+        if arrays:
+            raise InputError(f"it holds {listing(arrays, 3)}, for which there is no place")
+    state = State(
+        parameters, losses=losses, adam=adam, validation_losses=validation_losses, best=best
+    )
+    return Checkpoint(state, about, resumable, header.get("run"))
+
+
+def is_resumable(path: Path, kind: str) -> bool:
+    try:
+        return _is_resumable(*read_archive(path, kind))
+    except InputError:
+        return False
+
+
+def as_json(about: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What `about` will be when it is read back."""
+    if not isinstance(about, Mapping | None):
+        raise InputError(f"about must be a mapping, not a {type(about).__name__}")
+    if taken := [key for key in about or () if key in RESERVED]:
+        raise InputError(f"about cannot have the key {listing(taken)}, which the file itself uses")
+    try:
+        document: dict[str, Any] = json.loads(json.dumps(dict(about or {})))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"about must hold only what JSON can: {error}") from None
+    return document
+
+
+def _is_resumable(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> bool:
+    """A file with no "run" is told by its moments, or by having stopped before its first step."""
+    return (
+        "run" in header
+        or "adam.mean" in arrays
+        or ("losses" in arrays and not arrays["losses"].size)
+    )
+
+
+def _take(arrays: dict[str, Array], prefix: str, blank: Tree) -> Tree:
+    """Remove from `arrays` one for each array of `blank`, and give them in its form."""
+
+    def take(name: str, like: Array) -> Array:
+        array = arrays.pop(name, None)
+        if (
+            array is None
+            or (array.shape, array.dtype) != (like.shape, like.dtype)
+            or not np.isfinite(array).all()
+        ):
+            found = "" if array is None else f", and has {array.dtype} of shape {array.shape}"
+            raise InputError(
+                f"it needs {name!r}: finite {like.dtype} numbers of shape {like.shape}{found}"
+            )
+        return array
+
+    return rebuild({prefix: blank}, take)[prefix]
+
+
+def _take_list(arrays: dict[str, Array], name: str) -> Array:
+    array = arrays.pop(name, np.empty(0, np.float32))
+    if array.ndim != 1 or array.dtype.kind != "f" or np.isnan(array).any():
+        raise InputError(f"its {name!r} must be a list of numbers")
+    return array
+
+
+def _take_adam(
+    arrays: dict[str, Array], packing: Packing[Any], order: Any, step: int
+) -> nn.AdamState:
+    """The moments hold the arrays end to end: in `order`, or else in the order of the fields."""
+    blank = np.empty(packing.size, packing.dtype)
+    stored = _take(arrays, "adam", nn.AdamState(step, blank, blank))
+    names = list(packing.places) if order is None else order
+    if not isinstance(names, list) or sorted(map(str, names)) != sorted(packing.places):
+        raise InputError('its "order" must list the names of its arrays')
+    places = np.r_[*(packing.places[name] for name in names)]
+    return nn.map_arrays(lambda moment: moment[places.argsort()], stored)

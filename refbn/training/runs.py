@@ -1,0 +1,112 @@
+"""A whole run, which is safe to stop if it has a checkpoint."""
+
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from refbn.errors import InputError, excerpt, located, notify, require_type
+from refbn.formats.output import require_writable
+from refbn.formats.source import Path
+from refbn.nn.tree import Tree
+from refbn.progress import Progress
+from refbn.training.checkpoints import KIND, as_json, is_resumable, load, write
+from refbn.training.early_stopping import EarlyStopping, validated
+from refbn.training.loop import Objective, State, descend
+from refbn.training.recipe import Recipe
+
+SAVE_EVERY = 5.0  # seconds: the most work that a kill can lose
+
+
+def minimise(
+    parameters: Tree,
+    objective: Objective[Tree],
+    recipe: Recipe,
+    *,
+    batches: Sequence[Any] | None = None,
+    early_stopping: EarlyStopping | None = None,
+    checkpoint: Path | None = None,
+    about: Mapping[str, Any] | None = None,
+    kind: str = KIND,
+    progress: Progress | None = None,
+) -> State[Tree]:
+    """The state at the end of a run. With early stopping, its parameters are the best ones.
+
+    With a checkpoint the run is saved as it goes, and the same call picks it up after a stop.
+    `about` and `kind` are saved with it, as by `save`, and must be the same to go on.
+    """
+    state = State(parameters)
+    run = {"recipe": asdict(require_type(recipe, Recipe)), "early_stopping": None}
+    if early_stopping is not None:
+        rule = require_type(early_stopping, EarlyStopping)
+        run["early_stopping"] = {"every": rule.every, "patience": rule.patience}
+    working = None
+    if checkpoint is not None:
+        require_writable(checkpoint)
+        about, working = as_json(about), working_file(checkpoint, kind)
+        require_writable(working)
+        if os.path.exists(working):
+            state = _resumed(working, parameters, about, kind, as_json(run))
+
+    states = descend(state, objective, recipe, batches=batches, progress=progress)
+    if early_stopping is not None:
+        states = validated(state, states, recipe.steps, early_stopping)
+    saved = time.monotonic()
+    try:
+        for state in states:
+            if working is not None and time.monotonic() > saved + SAVE_EVERY:
+                write(working, state, about, kind, run)
+                saved = time.monotonic()
+    except KeyboardInterrupt:
+        if working is not None:
+            write(working, state, about, kind, run)
+            notify(f"stopped after step {state.step:,}; run it again to go on from {working}")
+        raise
+
+    if state.best is not None:
+        state = replace(state, parameters=state.best, adam=None)  # the moments are of a later step
+    if checkpoint is not None and working is not None:
+        write(checkpoint, replace(state, adam=None), about, kind)
+        if working != os.fspath(checkpoint):
+            with suppress(FileNotFoundError):
+                os.remove(working)
+    return state
+
+
+def working_file(path: Path, kind: str) -> str:
+    """Where an unfinished run goes: the path itself, unless that holds something else."""
+    path = os.fspath(path)
+    is_free = not os.path.exists(path) or (os.path.isfile(path) and is_resumable(path, kind))
+    return path if is_free else f"{path}.part"
+
+
+def _resumed(path: str, like: Tree, about: dict[str, Any], kind: str, run: Any) -> State[Tree]:
+    def require_same(found: Any, wanted: Any) -> None:
+        if differences := "; ".join(_differences("description", found, wanted)):
+            raise InputError(
+                f"it holds an unfinished run with {differences}: resume it, or delete it"
+            )
+
+    def checked_like(found: dict[str, Any]) -> Tree:
+        require_same(found, about)  # first, since it says more than a shape that does not fit
+        return like
+
+    if not is_resumable(path, kind):
+        raise InputError(f"{path} is in the way: it is not an unfinished run, so move or delete it")
+    found = load(path, checked_like, kind=kind)
+    with located(path):
+        require_same(found.run or run, run)
+    notify(f"going on from step {found.state.step:,} of {path}")
+    state: State[Tree] = found.state
+    return state
+
+
+def _differences(name: str, found: Any, wanted: Any) -> Iterator[str]:
+    if isinstance(found, dict) and isinstance(wanted, dict) and list(found) == list(wanted):
+        for key in wanted:
+            yield from _differences(key, found[key], wanted[key])
+    elif json.dumps(found) != json.dumps(wanted):  # as text, since the order of keys can matter
+        yield f"{name}={excerpt(found)}, not {excerpt(wanted)}"

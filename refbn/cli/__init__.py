@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 import refbn
+from refbn.cli.allocator import keep_freed_memory
 from refbn.cli.terminal import tell
 from refbn.errors import InputError, InputNotice
 
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     wanted = [name for name in COMMANDS if name in argv[:1]]  # so that no other is imported
     arguments = build_parser(wanted or COMMANDS).parse_args(argv or ["--help"])
+    keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Redirected output is a data file, and must hold any name whatever the locale.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8")

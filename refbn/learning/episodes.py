@@ -66,7 +66,8 @@ def _draw_table(
     table = settings.prior.draw((batch, *graph.shape(name)), rng)
     edges = rng.random((batch, table.ndim - 2)) < settings.edge_probability
     for axis, kept in enumerate(edges.T, start=1):
-        table[~kept] = table[~kept].take([0], axis)
+        if not kept.all():
+            table[~kept] = table[~kept].take([0], axis)
     return table.reshape(batch, -1, table.shape[-1]), edges
 
 

@@ -1,4 +1,4 @@
-"""The loss on a batch of episodes, and its gradient."""
+"""The loss on a batch of episodes."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from refbn.emulation.fast.merging import merged_forward
 from refbn.emulation.model import Weights
 from refbn.emulation.prompt import encode
 from refbn.learning.episodes import Episodes
-from refbn.nn.layer import Array
+from refbn.nn.layer import Array, Output, identity
 
 
 def episode_prompt(weights: Weights, graph: Graph, episodes: Episodes) -> Array:
@@ -17,20 +17,19 @@ def episode_prompt(weights: Weights, graph: Graph, episodes: Episodes) -> Array:
     return prompt.astype(weights.read_in.weight.dtype, copy=False)
 
 
-def episode_loss(
-    weights: Weights, graph: Graph, episodes: Episodes, loss: str
-) -> tuple[float, Weights]:
-    """(the mean loss against the true conditionals, its gradient)"""
+def episode_loss(weights: Weights, graph: Graph, episodes: Episodes, loss: str) -> Output[Weights]:
+    """The mean loss against the true conditionals. Like any layer, it returns its backward pass."""
     prompt = episode_prompt(weights, graph, episodes)
-    answers, backward = merged_forward(weights, prompt, episodes.copies)
-    n_states, d_answers = episodes.truth.shape[-1], np.zeros_like(answers)
+    answers, back_model = merged_forward(weights, prompt, episodes.copies)
+    n_states = episodes.truth.shape[-1]
     logits, back_logits = nn.log_softplus(answers[..., :n_states])
-    if loss == "tv":
-        probabilities, back_softmax = nn.softmax(logits)
-        value, back_loss = nn.tv_loss(probabilities, episodes.truth)
-        d_logits = back_softmax(back_loss(1.0))
-    else:
-        value, back_loss = nn.soft_cross_entropy(logits, episodes.truth)
-        d_logits = back_loss(1.0)
-    d_answers[..., :n_states] = back_logits(d_logits)
-    return float(value), backward(d_answers)
+    predicted, back_predicted = nn.softmax(logits) if loss == "tv" else identity(logits)
+    compare = nn.tv_loss if loss == "tv" else nn.soft_cross_entropy
+    value, back_loss = compare(predicted, episodes.truth)
+
+    def backward(d_value: float) -> Weights:
+        d_answers = np.zeros_like(answers)
+        d_answers[..., :n_states] = back_logits(back_predicted(back_loss(d_value)))
+        return back_model(d_answers)
+
+    return value, backward

@@ -17,6 +17,7 @@ from refbn.learning.episodes import draw_episodes, most_tokens
 from refbn.learning.model import TrainedModel, initial_weights
 from refbn.learning.objective import episode_loss
 from refbn.learning.settings import Settings, choose_settings
+from refbn.nn.layer import Array, Output
 from refbn.progress import Progress
 from refbn.training import Recipe, minimise
 from refbn.training.runs import working_file
@@ -63,9 +64,14 @@ def train(
         warmup=settings.steps // 50,
         max_weight=MAX_WEIGHT,
     )
+
+    def objective(weights: Weights, rng: np.random.Generator) -> tuple[Array, Weights]:
+        loss, backward = batch_loss(graph, settings, weights, rng)
+        return loss, backward(1.0)
+
     state = minimise(
         initial_weights(graph, settings),
-        partial(batch_loss, graph, settings),
+        objective,
         recipe,
         checkpoint=checkpoint,
         about=about_model(graph, settings),
@@ -79,7 +85,7 @@ def train(
 
 def batch_loss(
     graph: Graph, settings: Settings, weights: Weights, rng: np.random.Generator
-) -> tuple[float, Weights]:
+) -> Output[Weights]:
     """One target and one context size for the batch. Mixed sizes teach the model how far to trust
     its counts, which a model trained at one size never learns."""
     target, most = graph.order[rng.integers(len(graph.order))], settings.max_rows

@@ -11,7 +11,8 @@ from refbn.nn.layer import Array, Elementwise, Output, layer
 @layer
 def relu(x: Array) -> Output[Array]:
     """y = max(x, 0).  dx = dy where x > 0, and 0 elsewhere, the kink included."""
-    return np.maximum(x, 0), lambda dy: dy * (x > 0)
+    y = np.maximum(x, 0)
+    return y, lambda dy: dy * (y > 0)
 
 
 @layer

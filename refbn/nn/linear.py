@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from refbn.errors import InputError
 from refbn.nn.broadcasting import unbroadcast
 from refbn.nn.layer import Array, Output, layer
@@ -29,7 +31,7 @@ def linear(p: Linear, x: Array) -> Output[tuple[Linear, Array]]:
     rows = x.reshape(math.prod(x.shape[:-1]), n_in)  # one matrix product, whatever the batch axes
     y = rows @ p.weight
     if p.bias is not None:
-        y = y + p.bias
+        y = np.add(y, p.bias, out=y if y.dtype == p.bias.dtype else None)
 
     def backward(dy: Array) -> tuple[Linear, Array]:
         d_rows = dy.reshape(len(rows), n_out)

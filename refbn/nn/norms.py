@@ -40,7 +40,8 @@ def rms_norm(p: RMSNorm, x: Array) -> Output[tuple[RMSNorm, Array]]:
 
     def backward(dy: Array) -> tuple[RMSNorm, Array]:
         dz = dy * p.gain
-        dx = (dz - z * (np.vecdot(dz, z)[..., None] / width)) / r
+        dx = dz - z * (np.vecdot(dz, z)[..., None] / width)
+        dx /= r
         return replace(p, gain=unbroadcast(dy * z, p.gain.shape)), dx
 
     return z * p.gain, backward

@@ -71,7 +71,7 @@ def orthogonalise(matrices: Array) -> Array:
         return orthogonalise(matrices.mT).mT
     x: Array = matrices / (np.linalg.norm(matrices, axis=(-2, -1), keepdims=True) + 1e-20)
     for _ in range(5):
-        gram = x @ x.mT
+        gram = x @ x.mT.copy()  # NumPy's routine for x @ x.mT itself is slow on small matrices
         x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
     return x
 

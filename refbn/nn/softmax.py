@@ -11,7 +11,8 @@ def softmax(scores: Array) -> Output[Array]:
 
     ds = p * (dp - sum(p * dp))
     """
-    probs = np.exp(scores - row_peak(scores))
+    shifted = scores - row_peak(scores)
+    probs = np.exp(shifted, out=shifted)
     total = probs.sum(axis=-1, keepdims=True)
     probs /= np.where(total == 0, 1, total)
 

@@ -31,7 +31,7 @@ ROOT = Path(__file__).parents[2]
 ATTENTION = "softmax masks attention multi_head blocked additive linear_attention linformer"
 PARTS = {
     "bayes": sorted(ROOT.glob("refbn/bayes/*.py")),
-    "emulation": sorted(ROOT.glob("refbn/emulation/*.py")),
+    "emulation": sorted(ROOT.glob("refbn/emulation/**/*.py")),
     "attention": [ROOT / f"refbn/nn/{name}.py" for name in ATTENTION.split()],
 }
 TESTS = [

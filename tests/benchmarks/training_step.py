@@ -25,9 +25,16 @@ graph, settings, rng = refbn.load_graph("chain"), Settings(), np.random.default_
 weights, size = initial_weights(graph, settings), (500, settings.batch, settings.queries)
 batches = [draw_episodes(graph, settings, target, *size, rng) for target in graph.order]
 turns = itertools.cycle(batches)
+
+
+def objective(weights, _):
+    loss, backward = episode_loss(weights, graph, next(turns), "tv")
+    return loss, backward(1.0)
+
+
 states = descend(
     State(weights),
-    lambda weights, _: episode_loss(weights, graph, next(turns), "tv"),
+    objective,
     Recipe(10**6, 1e-3, optimiser="muon", muon_except=("read_in", "read_out")),
 )
 

@@ -31,12 +31,7 @@ def test_the_loss_and_its_gradient(case):
     p = predictions(model, batch)
     each = abs(p - batch.truth) / 2 if chosen.loss == "tv" else -batch.truth * np.log(p)
     assert loss(model.weights)[0] == pytest.approx(each.sum(axis=-1).mean())
-
-    def forward(weights):
-        value, gradient = loss(weights)
-        return np.float64(value), lambda d: nn.map_arrays(lambda g: d * g, gradient)
-
-    nn.check_gradients(forward, model.weights, entries=1)
+    nn.check_gradients(loss, model.weights, entries=1)
 
 
 @given(st.data(), graphs(max_variables=4), settings)

@@ -116,6 +116,7 @@ def test_every_command_and_flag_is_documented(run):
     [
         ("refbn", "python.md"),
         ("refbn.nn", "layers.md"),
+        ("refbn.training", "training-loop.md"),
         ("refbn.studies", "studies.md"),
         ("refbn.oracle", "oracle.md"),
         ("refbn.oracle.strategies", "oracle.md"),

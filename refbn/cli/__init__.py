@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Sequence
 
 import refbn
-from refbn.cli.allocator import keep_freed_memory
 from refbn.cli.terminal import tell
 from refbn.errors import InputError, InputNotice
+from refbn.training import keep_freed_memory
 
 COMMANDS = (
     *("emulate", "explain", "sample", "fit", "generate", "convert", "train", "evaluate"),

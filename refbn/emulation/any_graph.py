@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from refbn.emulation.description import Description
 from refbn.emulation.general import NOTES, General
-from refbn.emulation.layout import Layout
-from refbn.emulation.model import Weights
 from refbn.emulation.prompt import value_meanings
-from refbn.emulation.wiring import Wire
+from refbn.emulation.transformer import Weights
+from refbn.emulation.wiring import Layout, Wire
 
 
 class AnyGraph(General):

@@ -13,8 +13,9 @@ from refbn.emulation.any_graph import AnyGraph
 from refbn.emulation.design import Blueprint, Design
 from refbn.emulation.editing import fingerprint
 from refbn.emulation.general import General
-from refbn.emulation.model import Model, Weights
+from refbn.emulation.model import Model
 from refbn.emulation.paper import Paper
+from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, listing, require_count, require_number, require_type
 
 CONSTRUCTIONS: dict[str, type[Blueprint]] = {

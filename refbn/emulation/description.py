@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from refbn.emulation.layout import Layout
-
-if TYPE_CHECKING:
-    from refbn.emulation.model import Weights
+from refbn.emulation.transformer import Weights
+from refbn.emulation.wiring import Layout
 
 
 class Meaning(NamedTuple):
@@ -40,7 +38,7 @@ class Description:
     sharpness: float | None = None  # None if the weights have no such setting
 
 
-def describe_unnamed(weights: "Weights") -> Description:
+def describe_unnamed(weights: Weights) -> Description:
     """For weights whose slices have no names."""
     last = weights.blocks[-1]
 

@@ -2,19 +2,17 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import Rows
 from refbn.emulation.description import Description, describe_unnamed
-from refbn.emulation.layout import Layout
+from refbn.emulation.transformer import Weights
+from refbn.emulation.wiring import Layout
 from refbn.errors import InputError
 from refbn.nn.layer import Array, Mask
-
-if TYPE_CHECKING:
-    from refbn.emulation.model import Weights
 
 
 class Reading(NamedTuple):
@@ -64,7 +62,7 @@ class Design:
     def bound(self, target: str, n_rows: int, matches: Array) -> Array:
         return np.full(matches.shape, np.inf)
 
-    def describe(self, weights: "Weights") -> Description:
+    def describe(self, weights: Weights) -> Description:
         return describe_unnamed(weights)
 
 
@@ -102,5 +100,5 @@ class Blueprint(Design, ABC):
         """The named slices of the residual stream."""
 
     @abstractmethod
-    def weights(self) -> "Weights":
+    def weights(self) -> Weights:
         """It raises InputError for a graph or a setting that the construction cannot serve."""

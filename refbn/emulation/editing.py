@@ -2,33 +2,33 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from refbn import nn
+from refbn.bayes.graph import Graph
 from refbn.bayes.rows import blank_rows
+from refbn.emulation.prompt import encode
+from refbn.emulation.transformer import Weights, forward
 from refbn.errors import InputError, excerpt, located, nearest
 
-if TYPE_CHECKING:
-    from refbn.emulation.model import Model, Weights
 
-
-def edited(model: "Model", changes: "Weights | Mapping[str, Any]") -> "Weights":
-    """Whole weights that fit the model's graph, or its own with some arrays replaced by copies."""
+def edited(old: Weights, changes: Weights | Mapping[str, Any], graph: Graph) -> Weights:
+    """Whole weights that fit the graph, or the old ones with some arrays replaced by copies."""
     if isinstance(changes, Mapping):
-        arrays = nn.named_arrays(model.weights)
+        arrays = nn.named_arrays(old)
         for name, values in changes.items():
             if name not in arrays:
                 raise InputError(
                     f"the weights have no array {excerpt(name)}; {nearest(name, arrays)}"
                 )
             arrays[name] = _like(arrays[name], values, name)
-        weights = nn.with_arrays(model.weights, arrays)
-    elif isinstance(changes, type(model.weights)):
+        weights = nn.with_arrays(old, arrays)
+    elif isinstance(changes, Weights):
         weights = changes
-        _require_fit(model, weights)
+        _require_fit(weights, graph)
     else:
         raise InputError(
             "expected a model's .weights, or a mapping from dotted names to arrays, "
@@ -40,7 +40,7 @@ def edited(model: "Model", changes: "Weights | Mapping[str, Any]") -> "Weights":
     return weights
 
 
-def fingerprint(weights: "Weights") -> str:
+def fingerprint(weights: Weights) -> str:
     """A text that changes with any number or setting in the weights."""
 
     def checksum(array: Any) -> Any:
@@ -66,15 +66,12 @@ def _like(old: Any, values: Any, name: str) -> Any:
     return new.astype(np.result_type(new.dtype, old.dtype))
 
 
-def _require_fit(model: "Model", weights: "Weights") -> None:
-    from refbn.emulation.model import Model  # which imports this file
-
-    graph = model.graph
-    query = np.zeros_like(blank_rows(graph, 1))
-    largest = graph.names[int(np.argmax(graph.sizes))]
-    with located("these weights do not fit the model"):
-        answer = Model(graph, weights).predict_plain([], query, largest)
-        if answer.shape[1] < max(graph.sizes):
-            raise InputError(
-                f"they give {answer.shape[1]} numbers, and {largest!r} has more states"
-            )
+def _require_fit(weights: Weights, graph: Graph) -> None:
+    """The layers check every shape, so run them on one token."""
+    query = blank_rows(graph, 1)
+    with located("these weights do not fit the model"), np.errstate(all="ignore"):
+        answer = forward(
+            weights, encode(graph, query[:0], query, graph.names[0], weights.reads_parents)
+        )
+        if len(answer) < max(graph.sizes):
+            raise InputError(f"they give {len(answer)} numbers, and a variable has more states")

@@ -19,11 +19,10 @@ import numpy as np
 from refbn import nn
 from refbn.emulation.description import Description, Meaning
 from refbn.emulation.design import Blueprint
-from refbn.emulation.layout import Layout
-from refbn.emulation.model import Weights
 from refbn.emulation.prompt import parent_values, prompt_widths, value_meanings
 from refbn.emulation.rounding import score_rounding, sum_rounding
-from refbn.emulation.wiring import Wire, attention_head, no_attention, no_feed_forward, wire
+from refbn.emulation.transformer import Weights
+from refbn.emulation.wiring import Layout, Wire, attention_head, no_attention, no_feed_forward, wire
 from refbn.nn.layer import Array
 
 

@@ -1,47 +1,20 @@
-"""A transformer that predicts one variable of a graph from example rows, and its plain pass."""
+"""A transformer that predicts one variable of a graph from example rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refbn import nn
 from refbn.bayes.checking import as_matches, as_queries, as_rows
 from refbn.bayes.graph import Graph
 from refbn.emulation.design import Design
 from refbn.emulation.editing import edited
 from refbn.emulation.fast import Predictor
-from refbn.emulation.prompt import encode, prompt_mask
+from refbn.emulation.prompt import encode
+from refbn.emulation.transformer import Weights, forward
 from refbn.nn.layer import Array
-
-
-@dataclass(frozen=True, eq=False)
-class Weights:
-    read_in: nn.Linear  # a token -> D
-    blocks: tuple[nn.Block, ...]
-    read_out: nn.Linear  # D -> K, the largest number of states
-    scale: float | None = 1.0  # on the attention scores; the constructions leave them unscaled
-    reads_parents: bool = False  # a token has the parents slice too
-
-    @property
-    def stack(self) -> nn.Stack:
-        return nn.Stack(tuple(self.blocks))
-
-
-def forward(weights: Weights, prompt: Array, recorder: nn.Recorder | None = None) -> Array:
-    """The plain pass: read in, run the blocks, read out the query.  (N + 1, width) -> (K,)
-
-    There are no positions, so the order of the rows cannot matter.
-    """
-    mask = prompt_mask(len(prompt) - 1, 1)
-    attend = partial(nn.attention, scale=weights.scale)
-    x, _ = nn.linear(weights.read_in, prompt)
-    x, _ = nn.stack(weights.stack, x, mask=mask, attend=attend, gradients=False, recorder=recorder)
-    answer, _ = nn.linear(weights.read_out, x[-1])
-    return answer
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,4 +56,4 @@ class Model:
 
     def with_weights(self, weights: Weights | Mapping[str, Any]) -> Self:
         """The same model on other weights: all of them, or the changed arrays by dotted name."""
-        return replace(self, weights=edited(self, weights))
+        return replace(self, weights=edited(self.weights, weights, self.graph))

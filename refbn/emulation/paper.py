@@ -15,11 +15,10 @@ from refbn import nn
 from refbn.bayes.rows import MISSING, Rows
 from refbn.emulation.description import Description, Meaning
 from refbn.emulation.design import Blueprint
-from refbn.emulation.layout import Layout
-from refbn.emulation.model import Weights
 from refbn.emulation.prompt import parent_values, prompt_widths, value_meanings
 from refbn.emulation.rounding import score_rounding, sum_rounding
-from refbn.emulation.wiring import no_attention, no_feed_forward, wire
+from refbn.emulation.transformer import Weights
+from refbn.emulation.wiring import Layout, no_attention, no_feed_forward, wire
 from refbn.errors import InputError
 from refbn.nn.layer import Array
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import Rows, show_only
-from refbn.emulation.layout import Layout
+from refbn.emulation.wiring import Layout
 from refbn.nn.layer import Array, Mask
 
 

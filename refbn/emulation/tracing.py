@@ -9,8 +9,9 @@ from refbn import nn
 from refbn.bayes.checking import as_queries, as_rows
 from refbn.bayes.rows import Rows, show_only
 from refbn.emulation.fast.merging import MAX_TOKENS
-from refbn.emulation.model import Model, forward
+from refbn.emulation.model import Model
 from refbn.emulation.prompt import encode
+from refbn.emulation.transformer import forward
 from refbn.errors import InputError
 from refbn.nn.layer import Array
 

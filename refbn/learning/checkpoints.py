@@ -9,7 +9,7 @@ import numpy as np
 
 from refbn import nn, training
 from refbn.bayes.graph import Graph
-from refbn.emulation.model import Weights
+from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, listing, notify
 from refbn.formats.network_json import graph_from_json, graph_to_json
 from refbn.formats.source import Path, label

@@ -16,8 +16,9 @@ from refbn.bayes.rows import MISSING, Rows, show_only
 from refbn.emulation.description import Description
 from refbn.emulation.design import Design, Reading
 from refbn.emulation.fast.merging import MAX_TOKENS, merge
-from refbn.emulation.model import Model, Weights
+from refbn.emulation.model import Model
 from refbn.emulation.prompt import prompt_widths
+from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, listing, notify, require_type
 from refbn.learning.episodes import shown
 from refbn.learning.settings import Settings

@@ -5,8 +5,8 @@ import numpy as np
 from refbn import nn
 from refbn.bayes.graph import Graph
 from refbn.emulation.fast.merging import merged_forward
-from refbn.emulation.model import Weights
 from refbn.emulation.prompt import encode
+from refbn.emulation.transformer import Weights
 from refbn.learning.episodes import Episodes
 from refbn.nn.layer import Array, Output, identity
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refbn.bayes.graph import Graph
-from refbn.emulation.model import Weights
+from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, notify, require_type
 from refbn.formats.source import Path
 from refbn.learning.checkpoints import KIND, about_model, read_model
@@ -19,7 +19,7 @@ from refbn.learning.objective import episode_loss
 from refbn.learning.settings import Settings, choose_settings
 from refbn.nn.layer import Array, Output
 from refbn.progress import Progress
-from refbn.training import Recipe, minimise
+from refbn.training import Recipe, keep_freed_memory, minimise
 from refbn.training.runs import working_file
 
 REPLAYED = 20
@@ -69,6 +69,7 @@ def train(
         loss, backward = batch_loss(graph, settings, weights, rng)
         return loss, backward(1.0)
 
+    keep_freed_memory()
     state = minimise(
         initial_weights(graph, settings),
         objective,

@@ -12,6 +12,7 @@ from refbn.nn.embedding import embed
 from refbn.nn.encoder_decoder import decoder, encoder
 from refbn.nn.feed_forward import FeedForward, feed_forward
 from refbn.nn.gradient_check import check_gradients
+from refbn.nn.grouped import grouped_attention
 from refbn.nn.initial import (
     init_additive,
     init_linear,
@@ -30,7 +31,6 @@ from refbn.nn.masks import causal_mask, padding_mask
 from refbn.nn.multi_head import (
     MultiHead,
     concat_heads,
-    grouped_attention,
     multi_head,
     self_attention,
     split_heads,

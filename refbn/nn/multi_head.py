@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from refbn.errors import InputError, require_count
 from refbn.nn.attention import Attend, attention
+from refbn.nn.grouped import grouped_attention
 from refbn.nn.layer import Array, Output, layer
 from refbn.nn.linear import Linear, linear
 
@@ -40,34 +39,6 @@ def concat_heads(x: Array) -> Array:
 
 
 @layer
-def grouped_attention(
-    q: Array, k: Array, v: Array, *, attend: Attend = attention
-) -> Output[tuple[Array, ...]]:
-    """H query heads share G key heads, neighbours together: 4 on 2 use key heads 0, 0, 1, 1.
-
-    q (..., H, T, K), k (..., G, S, K), v (..., G, S, V) -> (..., H, T, V)
-    """
-    if min(q.ndim, k.ndim, v.ndim) < 3 or not k.shape[-3] or q.shape[-3] % k.shape[-3]:
-        raise InputError(
-            "the key heads G must divide the query heads H in q (..., H, T, K), k (..., G, S, K) "
-            f"and v (..., G, S, V), but got q {q.shape}, k {k.shape}, v {v.shape}"
-        )
-    group = q.shape[-3] // k.shape[-3]
-    if group == 1:
-        return attend(q, k, v)
-    y, back_attend = attend(q, np.repeat(k, group, axis=-3), np.repeat(v, group, axis=-3))
-
-    def sum_groups(d: Array) -> Array:  # (..., H, S, width) -> (..., G, S, width)
-        return np.asarray(d.reshape(*k.shape[:-2], group, *d.shape[-2:]).sum(axis=-3))
-
-    def backward(dy: Array) -> tuple[Array, ...]:
-        dq, dk, dv, *rest = back_attend(dy)
-        return dq, sum_groups(dk), sum_groups(dv), *rest
-
-    return y, backward
-
-
-@layer
 def multi_head(
     p: MultiHead, x: Array, source: Array, *, attend: Attend = attention
 ) -> Output[tuple[MultiHead, Array, Array]]:
@@ -82,7 +53,7 @@ def multi_head(
     q, back_query = linear(p.query, x)
     k, back_key = linear(p.key, source)
     v, back_value = linear(p.value, source)
-    heads, back_heads = grouped_attention(
+    heads, back_heads = grouped_attention(  # with as many key heads as heads, it is attend
         split_heads(q, p.n_heads),
         split_heads(k, n_key_heads),
         split_heads(v, n_key_heads),

@@ -17,6 +17,7 @@ from refbn.studies import (
 )
 from refbn.studies.finding import Check, Finding, Panel
 from refbn.studies.markov import MarkovChain
+from refbn.training import keep_freed_memory
 
 STUDIES = {
     "markov-attention": markov_attention,
@@ -39,6 +40,7 @@ def study(name: str, *, seed: int = 0, progress: Progress | None = None, **sizes
     known = list(inspect.signature(run).parameters)[2:]
     for unknown in sizes.keys() - set(known):
         raise InputError(f"{name} has no setting {unknown!r}; it has {listing(known)}")
+    keep_freed_memory()
     finding: Finding = run(seed, progress, **sizes)
     return finding
 

@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refbn import nn
-from refbn.emulation.layout import Layout
-from refbn.emulation.wiring import attention_head, wire
+from refbn.emulation.wiring import Layout, attention_head, wire
 from refbn.nn.attention import Attend
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps

@@ -1,9 +1,20 @@
 """Train any tree of parameters: one loop, early stopping, and checkpoints that resume."""
 
+from refbn.training.allocator import keep_freed_memory
 from refbn.training.checkpoints import Checkpoint, load, save
 from refbn.training.early_stopping import EarlyStopping
 from refbn.training.loop import State, descend
 from refbn.training.recipe import Recipe
 from refbn.training.runs import minimise
 
-__all__ = ["Checkpoint", "EarlyStopping", "Recipe", "State", "descend", "load", "minimise", "save"]
+__all__ = [
+    "Checkpoint",
+    "EarlyStopping",
+    "Recipe",
+    "State",
+    "descend",
+    "keep_freed_memory",
+    "load",
+    "minimise",
+    "save",
+]

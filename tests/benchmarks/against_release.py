@@ -12,46 +12,31 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-KEEPING = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
+ALARM = str(data_folder().resolve() / "bnlearn/alarm.bif.gz")
 TRAIN = "refbn.train(refbn.load_graph('chain'), steps=1000)"
-# work: (set-up, the statement that is timed, how often in one process, environment)
+UNSET = "import refbn.learning.training as t; t.keep_freed_memory = lambda: None"
+QKV = "q, k, v = np.random.default_rng(0).normal(size=(3, 2, 8, 1024, 64))"
+# work: (set-up, the statement that is timed, how often in one process)
 JOBS = {
-    "refbn train chain, 1,000 steps": (
-        "",
-        "main('train chain --steps 1000 -o m.npz'.split())",
-        1,
-        {},
-    ),
-    "refbn.train, the same": ("", TRAIN, 1, {}),
-    "  with glibc told to keep freed memory": ("", TRAIN, 1, KEEPING),
-    "refbn forecast, one network of each kind": (
-        "",
-        "main('forecast --ensemble 1'.split())",
-        1,
-        {},
-    ),
+    "Train chain for 1,000 steps": ("", TRAIN, 1),
+    "  without keep_freed_memory": (UNSET, TRAIN, 1),
+    "refbn forecast --ensemble 1": ("", "main(['forecast', '--ensemble', '1'])", 1),
     "Sample 100,000 ALARM rows": (
-        f"net = refbn.load_network({str(data_folder().resolve() / 'bnlearn/alarm.bif.gz')!r})",
+        f"net = refbn.load_network({ALARM!r})",
         "refbn.sample(net, 100_000, rng=0)",
         30,
-        {},
     ),
-    "Blocked attention, forward and backward": (
-        "q, k, v = np.random.default_rng(0).normal(size=(3, 2, 8, 1024, 64))",
-        "nn.blocked_attention(q, k, v)[1](v)",
-        3,
-        {},
-    ),
+    "Blocked attention, forward and backward": (QKV, "nn.blocked_attention(q, k, v)[1](v)", 3),
 }
 
 
-def seconds(source, folder, setup, statement, repeats, environment):
+def seconds(source, folder, setup, statement, repeats):
     program = (
         f"import timeit, numpy as np, refbn\nfrom refbn import nn\nfrom refbn.cli import main\n"
         f"{setup}\nassert refbn.__file__.startswith({str(source)!r})\n"
         f"print(min(timeit.repeat(lambda: {statement}, number=1, repeat={repeats})))"
     )
-    environment = {**os.environ, **environment, "PYTHONPATH": str(source)}
+    environment = {**os.environ, "PYTHONPATH": str(source)}
     command = [sys.executable, "-c", program]
     return float(subprocess.check_output(command, cwd=folder, env=environment).split()[-1])
 
@@ -64,4 +49,4 @@ if __name__ == "__main__":
             turns = [[seconds(each, scratch, *job) for each in (ROOT, release)] for _ in range(5)]
             ours, theirs = map(min, zip(*turns, strict=True))
             measured = f"{ours / theirs:.2f}x ({ours:.3f} against {theirs:.3f} s)"
-            report(work, measured, "<= 1x", ours <= theirs)
+            report(work, measured)

@@ -28,7 +28,7 @@ import pytest
 import scipy.stats  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
-ATTENTION = "softmax masks attention multi_head blocked additive linear_attention linformer"
+ATTENTION = "softmax masks attention multi_head grouped blocked additive linear_attention linformer"
 PARTS = {
     "bayes": sorted(ROOT.glob("refbn/bayes/*.py")),
     "emulation": sorted(ROOT.glob("refbn/emulation/**/*.py")),
@@ -37,7 +37,7 @@ PARTS = {
 TESTS = [
     *("tests/bayes", "tests/emulation", "tests/learning/test_model.py"),
     *(f"tests/nn/test_{name}.py" for name in ("attention", "attention_variants", "blocks")),
-    "tests/nn/test_basic_layers.py",
+    *("tests/nn/test_basic_layers.py", "tests/test_api.py"),
 ]
 WORKERS, MEMORY, PATIENCE = 2, 4 * 2**30, 60  # PATIENCE: seconds for one test
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from refbn import oracle
+from refbn import nn, oracle
 from refbn.cli.check import KINDS
 
 KERNELS = """
@@ -57,6 +57,20 @@ def test_a_pass(run):
         "mine.py:square_backward",
     ]
     assert run("check", "mine.py:square", *gradient)[0] == 0
+
+
+@pytest.mark.parametrize("target", ["named.py:short", "named.py:decorated", "named:short"])
+def test_a_replay_loads_a_function_that_has_no_name_of_its_own(run, file, monkeypatch, target):
+    file(
+        "import functools\nshort = lambda x: x\ndecorated = functools.partial(short)\n", "named.py"
+    )
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    replay = json.loads(run("check", target, "--kind", "softmax", "--json")[1])["replay"]
+    assert f"oracle.load({target!r})" in replay
+    with pytest.raises(oracle.CheckFailed):
+        exec(replay, {})
+    assert oracle.load(target)(3) == 3
+    assert oracle.load("refbn.nn:softmax") is nn.softmax
 
 
 def test_a_failure_exits_1_and_its_replay_runs(run):

@@ -8,7 +8,7 @@ from scipy import sparse
 
 import refbn
 from refbn import nn
-from refbn.emulation.model import Weights
+from refbn.emulation.transformer import Weights
 from tests.nn.generators import blocks, linears
 from tests.strategies import graphs, seeds
 

@@ -19,7 +19,7 @@ from refbn.emulation import fast
 from refbn.emulation.fast import connections, merging, tabulation
 from refbn.emulation.fast.merging import count_distinct, merge
 from refbn.emulation.fast.pruning import Pruner, is_prunable
-from refbn.emulation.model import Weights
+from refbn.emulation.transformer import Weights
 from refbn.nn.activations import ACTIVATIONS
 from tests.emulation.generators import WIDTH, edited_constructions, random_models
 from tests.strategies import datasets, graphs, seeds

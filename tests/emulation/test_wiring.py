@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from refbn import InputError, nn
-from refbn.emulation.layout import Layout
-from refbn.emulation.wiring import attention_head, wire
+from refbn.emulation.wiring import Layout, attention_head, wire
 
 X, Y = Layout("stream", flag=1, label=3), Layout("gates", on=3, off=2)
 

@@ -10,7 +10,7 @@ from pgmpy.parameter_estimator import DiscreteMLE
 from pgmpy.sampling import BayesianModelSampling
 from torch.nn import functional as F
 
-from refbn import InputError, oracle
+from refbn import InputError, nn, oracle
 from refbn.oracle.precision import DTYPES
 from tests.peers.honest_kernels import honest_kernel
 from tests.peers.pgmpy_bridge import as_frame, pgmpy_table
@@ -39,6 +39,35 @@ def test_the_libraries_own_functions_are_taken_as_they_are():
     assert "It ran in torch on cpu." in report.notes
     report = oracle.check_attention(jax.nn.dot_product_attention, preset="jax", cases=4)
     assert "It ran in jax on cpu." in report.notes
+
+
+def test_a_numpy_function_is_called_once_for_each_case_though_torch_is_imported():
+    calls = []
+
+    def softmax(x):
+        calls.append(type(x))
+        return nn.softmax(x)[0]
+
+    assert oracle.check_softmax(softmax, cases=7).notes == ()
+    assert calls == [np.ndarray] * 7
+
+
+def test_a_torch_function_that_declines_its_first_cases_is_still_found():
+    def wide_only(q, k, v):
+        if q.shape[-1] < 8:
+            raise NotImplementedError
+        return sdpa(q, k, v)
+
+    report = oracle.check_attention(wide_only, cases=30)
+    assert (report.declined > 0, "It ran in torch on cpu." in report.notes) == (True, True)
+
+
+def test_a_function_that_works_in_no_library_shows_what_each_raised():
+    with pytest.raises(oracle.CheckFailed, match="AttributeError") as found:
+        oracle.check_softmax(lambda x: x.softmax(7))
+    assert "Given torch arrays, it raised IndexError" in found.value.advice
+    with pytest.raises(InputError, match="Given torch arrays, it raised IndexError"):
+        oracle.check_gradient(lambda x: x.softmax(7), [(3,)])
 
 
 def test_the_faults_that_the_docs_list_are_found():

@@ -3,7 +3,7 @@
     python -m tests.released.record FOLDER
 
 writes the record of the installed refbn into a new folder. Only public names are used, apart from
-the parser, so the same code runs on every release.
+the parser, so the same code can hold a later checkout to it.
 """
 
 import argparse
@@ -24,7 +24,9 @@ import refbn
 from refbn import nn, oracle
 from refbn.cli import build_parser, main
 
-PACKAGES = ("refbn", "refbn.nn", "refbn.oracle", "refbn.oracle.strategies", "refbn.studies")
+PACKAGES = [
+    f"refbn{part}" for part in ("", ".nn", ".training", ".oracle", ".oracle.strategies", ".studies")
+]
 GRAPH = refbn.Graph({"C": list("xyz"), "A": list("xyz"), "B": list("xyz")}, {"C": ["B", "A"]})
 RUN = {"width": 8, "heads": 2, "blocks": 3, "norm": False, "batch": 4, "max_rows": 20, "steps": 40}
 JSON_COMMANDS = (

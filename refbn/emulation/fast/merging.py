@@ -5,7 +5,6 @@ because copies * exp(s) = exp(s + ln(copies)).
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +12,10 @@ from numpy.typing import NDArray
 from refbn import nn
 from refbn.bayes.rows import MISSING, Rows
 from refbn.emulation.prompt import prompt_mask
+from refbn.emulation.transformer import Weights
 from refbn.errors import InputError
 from refbn.nn.block_tail import block_tail
 from refbn.nn.layer import Array, Output, no_backward
-
-if TYPE_CHECKING:
-    from refbn.emulation.model import Weights
 
 MAX_TOKENS = 4096  # different rows in a trace, or in the prompt of a trained model
 MAX_ATTENDING = 20_000  # tokens that attend to each other in any model: 3 GB for each head's scores
@@ -26,13 +23,13 @@ ROWS_AT_ONCE = 2**14
 
 
 def merged_forward(
-    weights: "Weights",
+    weights: Weights,
     prompt: Array,
     copies: Array,
     *,
     gradients: bool = True,
     recorder: nn.Recorder | None = None,
-) -> Output["Weights"]:
+) -> Output[Weights]:
     """The plain pass for Q queries at once, after U tokens that stand for `copies` rows each.
 
     prompt (..., U + Q, width), copies (..., U) -> (..., Q, K).  A token with no copies is padding.
@@ -67,7 +64,7 @@ def merged_forward(
     x, back_last = block_tail(last, x, n_queries, recorder.watch(attend) if recorder else attend)
     answers, back_out = nn.linear(weights.read_out, x)
 
-    def backward(d_answers: Array) -> "Weights":
+    def backward(d_answers: Array) -> Weights:
         d_out, dx = back_out(d_answers)
         d_last, dx = back_last(dx)
         d_body, dx = back_body(dx) if earlier else (nn.Stack(()), dx)

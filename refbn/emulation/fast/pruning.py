@@ -14,7 +14,6 @@ What is left writes to few entries of the stream. The others stay zero, so their
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import sparse
@@ -23,13 +22,11 @@ from refbn import nn
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import Rows
 from refbn.emulation.fast.connections import Connections, Indices
-from refbn.emulation.layout import Layout
 from refbn.emulation.prompt import marks, prompt_widths, value_meanings
+from refbn.emulation.transformer import Weights
+from refbn.emulation.wiring import Layout
 from refbn.nn.activations import ACTIVATIONS
 from refbn.nn.layer import Array, Mask
-
-if TYPE_CHECKING:
-    from refbn.emulation.model import Weights
 
 NO_VARIABLE = -1
 
@@ -38,7 +35,7 @@ NO_VARIABLE = -1
 class Pruned:
     """Weights that give the same answers, from tokens that hold only some of the variables."""
 
-    weights: "Weights"
+    weights: Weights
     columns: Indices  # of the rows: the variables that are left
     sizes: Indices  # their numbers of states
     rest: Array  # (2, n): what follows the values, in a row's token and in a query's
@@ -52,7 +49,7 @@ class Pruned:
 
 
 class Pruner:
-    def __init__(self, weights: "Weights", graph: Graph) -> None:
+    def __init__(self, weights: Weights, graph: Graph) -> None:
         self._weights, self._graph, self._sizes = weights, graph, np.array(graph.sizes)
         self._token = Layout("prompt", **prompt_widths(graph, weights.reads_parents))
         self._prunable = is_prunable(weights)
@@ -93,7 +90,7 @@ class Pruner:
             weights, columns, self._sizes[columns], rest, reads if self._separate else None
         )
 
-    def _cut(self, entries: Indices, units: Indices) -> "Weights":
+    def _cut(self, entries: Indices, units: Indices) -> Weights:
         """The weights for tokens with only these entries, and a block 1 with only these units."""
         written = self._read_in.reach(entries) | self._down.reach(units)
         inner = [block.follow(written) for block in self._later]
@@ -173,7 +170,7 @@ class BlockPruner:
         return nn.Block(heads, replace(self._block.feed_forward, up=up, down=down))
 
 
-def is_prunable(weights: "Weights") -> bool:
+def is_prunable(weights: Weights) -> bool:
     """Block 1 is silent, and no norm or default scale depends on a width, which pruning changes."""
 
     def is_zero(array: Array | None) -> bool:

@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 from refbn import nn
 from refbn.emulation.description import PROMPT_MEANINGS, Meaning
-from refbn.emulation.layout import Layout, Slice
 from refbn.emulation.model import Model
 from refbn.emulation.prompt import prompt_widths
+from refbn.emulation.wiring import Layout, Slice
 
 Axis: TypeAlias = list[tuple[str, list[str]]]  # each slice's name, and those of its entries
 

@@ -1,0 +1,34 @@
+"""The weights, and the plain forward pass: the definition of a prediction."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from refbn import nn
+from refbn.emulation.prompt import prompt_mask
+from refbn.nn.layer import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    read_in: nn.Linear  # a token -> D
+    blocks: tuple[nn.Block, ...]
+    read_out: nn.Linear  # D -> K, the largest number of states
+    scale: float | None = 1.0  # on the attention scores; the constructions leave them unscaled
+    reads_parents: bool = False  # a token has the parents slice too
+
+    @property
+    def stack(self) -> nn.Stack:
+        return nn.Stack(tuple(self.blocks))
+
+
+def forward(weights: Weights, prompt: Array, recorder: nn.Recorder | None = None) -> Array:
+    """The plain pass: read in, run the blocks, read out the query.  (N + 1, width) -> (K,)
+
+    There are no positions, so the order of the rows cannot matter.
+    """
+    mask = prompt_mask(len(prompt) - 1, 1)
+    attend = partial(nn.attention, scale=weights.scale)
+    x, _ = nn.linear(weights.read_in, prompt)
+    x, _ = nn.stack(weights.stack, x, mask=mask, attend=attend, gradients=False, recorder=recorder)
+    answer, _ = nn.linear(weights.read_out, x[-1])
+    return answer

@@ -43,7 +43,9 @@ def compare(
 ) -> Comparison:
     emulated = emulate(model, rows, progress=progress)
     counted = fit(model.graph, rows, prior=model.prior)
-    counts, design, variables = fast_counts(model.graph, rows), model.design, []
+    counts = fast_counts(model.graph, rows)
+    design = model.design
+    variables = []
     unpromised = 0
     for name, table in emulated.tables.items():
         matches = counts[name].sum(axis=-1).ravel()

@@ -1,6 +1,7 @@
 """The table of constructions, and the choice of a sharpness that delivers a given error."""
 
 import math
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -10,7 +11,7 @@ import numpy as np
 from refbn.bayes.counting import MAX_PRIOR
 from refbn.bayes.graph import Graph
 from refbn.emulation.any_graph import AnyGraph
-from refbn.emulation.design import Blueprint, Design
+from refbn.emulation.design import Blueprint, Design, Edited
 from refbn.emulation.editing import fingerprint
 from refbn.emulation.general import General
 from refbn.emulation.model import Model
@@ -36,15 +37,18 @@ class Construction(Model):
     prior: float
     max_rows: int
     slices: dict[str, slice]  # the named parts of the residual stream
-    _proven: str | None = field(default=None, kw_only=True)  # the weights' fingerprint, as built
+    _proven: str | None = field(default=None, kw_only=True)  # what it was when it was built
 
     @property
     def design(self) -> Design:
         """The proof is about the weights as built, so any edit, even in place, ends it."""
-        if self._proven != fingerprint(self.weights):
-            return super().design
         settings = self.kind, self.epsilon, self.prior, self.max_rows, self.sharpness
-        return CONSTRUCTIONS[self.kind](self.graph, *settings)
+        plan = CONSTRUCTIONS[self.kind](self.graph, *settings)
+        return (
+            plan
+            if self._proven == _subject_of_proof(plan, self.weights)
+            else Edited(self.graph, plan.clips)
+        )
 
     def with_weights(self, weights: Weights | Mapping[str, Any]) -> Self:
         """The same model on other weights, all or some by name. It claims no bound."""
@@ -110,8 +114,16 @@ def construct(
     weights = plan.weights()
     if sharpness is None:
         _require_promise_kept(plan)
-    slices, proven = Slices(plan.stream().slices), fingerprint(weights)
+    slices = Slices(plan.stream().slices)
+    proven = _subject_of_proof(plan, weights)
     return Construction(**plan.construct_arguments, weights=weights, slices=slices, _proven=proven)
+
+
+def _subject_of_proof(plan: Blueprint, weights: Weights) -> str:
+    """A text that changes with the weights, the settings, and the graph that they hold."""
+    edges = None if weights.reads_parents else plan.graph.parents
+    built_from = {**plan.construct_arguments, "graph": (plan.graph.sizes, edges)}
+    return f"{zlib.crc32(ascii(built_from).encode())} {fingerprint(weights)}"
 
 
 def _least_sharpness(plan: Blueprint) -> int:

@@ -25,13 +25,17 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Design:
-    """As it stands, the design of weights about which nothing is known, such as edited ones."""
+    """As it stands, the design of weights about which nothing is known."""
 
     graph: Graph
 
     fills_gaps: ClassVar[bool] = False  # `read` gives the missing cells of a query a value
     any_state_names: ClassVar[bool] = False  # the names and order of states mean nothing to it
-    clips: ClassVar[bool] = False  # its answers are known to need clipping and normalising
+
+    @property
+    def clips(self) -> bool:
+        """Its answers are known to need clipping at zero and normalising."""
+        return False
 
     @property
     def pseudo_count(self) -> float:
@@ -64,6 +68,17 @@ class Design:
 
     def describe(self, weights: Weights) -> Description:
         return describe_unnamed(weights)
+
+
+@dataclass(frozen=True)
+class Edited(Design):
+    """What is left of a construction's design once its weights have been changed."""
+
+    clipped_before: bool
+
+    @property
+    def clips(self) -> bool:
+        return self.clipped_before
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from refbn.bayes.graph import Graph
 from refbn.bayes.rows import blank_rows
 from refbn.emulation.prompt import encode
 from refbn.emulation.transformer import Weights, forward
-from refbn.errors import InputError, excerpt, located, nearest
+from refbn.errors import InputError, excerpt, nearest
 
 
 def edited(old: Weights, changes: Weights | Mapping[str, Any], graph: Graph) -> Weights:
@@ -35,9 +35,14 @@ def edited(old: Weights, changes: Weights | Mapping[str, Any], graph: Graph) -> 
             f"not a {type(changes).__name__}"
         )
     for name, array in nn.named_arrays(weights).items():
-        if not np.isfinite(sparse.coo_array(array).data).all():
+        if not np.isfinite(stored_numbers(array)).all():
             raise InputError(f"{name!r} holds a number that is not finite")
     return weights
+
+
+def stored_numbers(array: Any) -> Any:
+    """A dense array as it is, or a sparse one without the zeros that it leaves out."""
+    return array if isinstance(array, np.ndarray) else array.tocoo().data
 
 
 def fingerprint(weights: Weights) -> str:
@@ -69,9 +74,13 @@ def _like(old: Any, values: Any, name: str) -> Any:
 def _require_fit(weights: Weights, graph: Graph) -> None:
     """The layers check every shape, so run them on one token."""
     query = blank_rows(graph, 1)
-    with located("these weights do not fit the model"), np.errstate(all="ignore"):
-        answer = forward(
-            weights, encode(graph, query[:0], query, graph.names[0], weights.reads_parents)
+    prompt = encode(graph, query[:0], query, graph.names[0], weights.reads_parents)
+    try:
+        with np.errstate(all="ignore"):
+            answer = forward(weights, prompt)
+    except (ValueError, TypeError, AttributeError) as error:  # the last two: a part of a wrong type
+        raise InputError(f"these weights do not fit the model: {error}") from None
+    if len(answer) < max(graph.sizes):
+        raise InputError(
+            f"these weights give {len(answer)} numbers, and a variable has more states"
         )
-        if len(answer) < max(graph.sizes):
-            raise InputError(f"they give {len(answer)} numbers, and a variable has more states")

@@ -55,19 +55,21 @@ def explain(
     model: Model, graph: Graph, rows: Rows, queries: Rows, target: str, truth: Network | None
 ) -> list[Explanation]:
     """One for each query. `graph` has the model's variables and states."""
-    design, parents, given = model.design, graph.parents[target], rows
+    design = model.design
+    parents = graph.parents[target]
+    given = rows
     rows, queries, used = design.read(
         design.accept(given), as_queries(model.graph, queries, target), target
     )
-    found, places = last_attention(model, rows, queries, target), np.arange(len(given))[used]
-    answers, description = (
-        design.probabilities(found.answers, target),
-        design.describe(model.weights),
-    )
+    found = last_attention(model, rows, queries, target)
+    places = np.arange(len(given))[used]
+    answers = design.probabilities(found.answers, target)
+    description = design.describe(model.weights)
     table = count(graph, given, target).reshape(-1, len(graph.states[target]))
     bounds = design.bound(target, len(given), table.sum(axis=1))
     columns = [graph.column(parent) for parent in parents]
-    family, has_target = rows[:, columns], rows[:, graph.column(target)] != MISSING
+    family = rows[:, columns]
+    has_target = rows[:, graph.column(target)] != MISSING
     queries = show_only(graph, queries, model.graph.earlier(target))
 
     def one(q: int, configuration: int) -> Explanation:
@@ -128,13 +130,15 @@ def kept_cells(e: Explanation) -> Rows | None:
 def influences(e: Explanation, rows: Rows) -> dict[str, tuple[float, float]]:
     """How far (the last attention, the answer) move, in total variation, when one variable of the
     query takes its next state. It is how to see what was erased, where no slice has a name."""
-    names, design = e.model.graph.earlier(e.target), e.model.design
+    names = e.model.graph.earlier(e.target)
+    design = e.model.design
     queries = np.tile(e.cells[-1], (len(names) + 1, 1))  # the last stays as it is
     for query, column in zip(queries, map(e.graph.column, names), strict=False):
         query[column] = (query[column] + 1) % e.graph.sizes[column]
     rows, queries, _ = design.read(rows, queries, e.target)
     found = last_attention(e.model, rows, queries, e.target)
-    copies, answers = np.bincount(found.token), design.probabilities(found.answers, e.target)
+    copies = np.bincount(found.token)
+    answers = design.probabilities(found.answers, e.target)
     on_rows, on_itself = np.split(found.weights, [len(copies)], axis=-1)
     attention = np.concatenate([on_rows * copies, on_itself.sum(axis=-1, keepdims=True)], axis=-1)
     moved = total_variation(attention, attention[-1]).mean(axis=1)

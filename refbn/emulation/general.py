@@ -30,12 +30,14 @@ class General(Blueprint):
     reads_parents = False
 
     def stream(self) -> Layout:
-        k, prompt = max(self.graph.sizes), prompt_widths(self.graph, self.reads_parents)
+        k = max(self.graph.sizes)
+        prompt = prompt_widths(self.graph, self.reads_parents)
         return Layout("stream", **prompt, log_weight=1, label=k, answer=k)
 
     def gates(self) -> Layout:
         """Block 1's four groups of ReLU units. On inputs of 0 and 1, each unit is a logic gate."""
-        s, m = sum(self.graph.sizes), len(self.graph.names)
+        s = sum(self.graph.sizes)
+        m = len(self.graph.names)
         return Layout("gates", not_parent=s, target_value=s, is_query=m, target_missing=m)
 
     def alpha(self, n_states: int) -> float:
@@ -44,7 +46,10 @@ class General(Blueprint):
 
     def weights(self) -> Weights:
         """A matrix is a list of wires (from, to, weight), each from one slice to another."""
-        x, gates, c, sizes = self.stream(), self.gates(), self.sharpness, self.graph.sizes
+        x = self.stream()
+        gates = self.gates()
+        c = self.sharpness
+        sizes = self.graph.sizes
         variable, state = value_meanings(sizes)  # value i says that variable[i] is in state[i]
         prompt = Layout("prompt", **prompt_widths(self.graph, self.reads_parents))
         read_in = wire(prompt, x, *((part, getattr(x, part.name), 1) for part in prompt))
@@ -69,7 +74,8 @@ class General(Blueprint):
             (x.values, gates.target_missing[variable], -1),
             bias=[(gates.target_value, -1), (gates.is_query, -1)],  # so these need both inputs
         )
-        uniform, log_weight = 1 / np.array(sizes)[variable], x.log_weight.repeat(len(sizes))
+        uniform = 1 / np.array(sizes)[variable]
+        log_weight = x.log_weight.repeat(len(sizes))
         down = wire(
             gates,
             x,
@@ -106,7 +112,8 @@ class General(Blueprint):
     def bound(self, target: str, n_rows: int, matches: Array) -> Array:
         """The share of the weight that counting would not give, plus rounding."""
         *parents, k = self.graph.shape(target)
-        alpha, leak = self.alpha(k), (n_rows - matches) * math.exp(-self.sharpness)
+        alpha = self.alpha(k)
+        leak = (n_rows - matches) * math.exp(-self.sharpness)
         total = matches + alpha + leak
         unwanted = leak + np.where((self.prior > 0) | (matches == 0), 0, alpha)
         in_scores = score_rounding(self.sharpness, n_rows, len(parents), alpha)

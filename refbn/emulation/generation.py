@@ -20,7 +20,8 @@ def emulate(model: Model, rows: ArrayLike, *, progress: Progress | None = None) 
     """The network whose tables are the model's answers, one query per parent configuration."""
     graph = model.graph
     graph.require_tables_fit()
-    predictor, sizes = Distributions(model, rows), np.array(graph.sizes)
+    predictor = Distributions(model, rows)
+    sizes = np.array(graph.sizes)
     batch = max(1, MAX_QUERY_CELLS // len(graph.names))
     tables = {}
     for name in steps(graph.names, progress):
@@ -42,8 +43,10 @@ def generate(
 ) -> Rows:
     """n new rows: predict a variable, draw it, write it into the query, go on.  -> (n, M)"""
     # A generator of its own: with the very uniforms that sampled the prompt, it would replay it.
-    graph, rng = model.graph, generator(int(generator(rng).integers(2**63)))
-    predictor, queries = Distributions(model, rows), blank_rows(graph, n)
+    graph = model.graph
+    rng = generator(int(generator(rng).integers(2**63)))
+    predictor = Distributions(model, rows)
+    queries = blank_rows(graph, n)
     for name in steps(graph.order, progress):
         probabilities = predictor.predict(queries, name)
         queries[:, graph.column(name)] = draw(probabilities, np.arange(n), rng.random(n))

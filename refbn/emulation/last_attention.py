@@ -32,7 +32,9 @@ class LastAttention:
 
 def last_attention(model: Model, rows: Rows, queries: Rows, target: str) -> LastAttention:
     """The rows and queries are as the model's design has read them. There is at least one query."""
-    graph, weights, recorder = model.graph, model.weights, nn.Recorder()
+    graph = model.graph
+    weights = model.weights
+    recorder = nn.Recorder()
     first, token = merge(rows[:, Pruner(weights, graph).prune(target).columns])
     if len(first) > MAX_TOKENS:
         raise InputError(

@@ -24,7 +24,9 @@ from refbn.nn.layer import Array
 
 
 class Paper(Blueprint):
-    clips = True  # a parent that does not agree spills into the answer
+    @property
+    def clips(self) -> bool:
+        return True  # a parent that does not agree spills into the answer
 
     def stream(self) -> Layout:
         sizes = self.graph.sizes
@@ -35,7 +37,10 @@ class Paper(Blueprint):
 
     def weights(self) -> Weights:
         self._require_its_setting()
-        x, gates, c, d = self.stream(), self.gates(), self.sharpness, self.graph.sizes[0]
+        x = self.stream()
+        gates = self.gates()
+        c = self.sharpness
+        d = self.graph.sizes[0]
         variable, state = value_meanings(self.graph.sizes)
         prompt = Layout("prompt", **prompt_widths(self.graph))
         read_in = wire(
@@ -81,7 +86,8 @@ class Paper(Blueprint):
     def bound(self, target: str, n_rows: int, matches: Array) -> Array:
         """(parents + 1) (N + 1) exp(-c) / matches + rounding. With no match there is no promise."""
         *parents, k = self.graph.shape(target)
-        p, leak = len(parents), (n_rows + 1) * math.exp(-self.sharpness) / np.maximum(matches, 1)
+        p = len(parents)
+        leak = (n_rows + 1) * math.exp(-self.sharpness) / np.maximum(matches, 1)
         bound = (p + 1) * (leak + sum_rounding(leak, n_rows, k + p))
         return np.where(matches > 0, bound + score_rounding(self.sharpness, n_rows, p, 1), np.inf)
 

@@ -27,8 +27,9 @@ def example_variable(graph: Graph, given: Collection[str] = ()) -> str:
 
 
 def query_from(graph: Graph, rows: Rows, target: str, given: Mapping[str, object]) -> Rows:
-    """The whole query for these named states.  -> (M,)"""
-    states, before = as_evidence(graph, given), graph.earlier(target)
+    """The whole query for these named states, where None gives none.  -> (M,)"""
+    states = as_evidence(graph, {name: state for name, state in given.items() if state is not None})
+    before = graph.earlier(target)
     if target in states:
         raise InputError(f"{target!r} is the target, so it cannot be given too")
     for name in states:
@@ -45,7 +46,8 @@ def complete_query(graph: Graph, rows: Rows, target: str, given: Mapping[str, in
     rows that agree so far. Parents go before others, so that rows match if any can.  -> (M,)"""
     query: Rows = blank_rows(graph, 1)[0]
     agreeing = np.arange(len(rows))
-    parents, before = graph.parents[target], graph.earlier(target)
+    parents = graph.parents[target]
+    before = graph.earlier(target)
     for name in sorted(before, key=lambda name: (name not in given, name not in parents)):
         states = rows[agreeing, graph.column(name)]
         commonest = np.bincount(states[states != MISSING], minlength=1).argmax()

@@ -44,7 +44,8 @@ def trace(model: Model, rows: ArrayLike, query: ArrayLike, target: str) -> Trace
             f"a trace holds every token's stream and attention, so it takes at most {most:,} rows "
             f"with this model, not {len(rows):,}"
         )
-    prompt, recorder = encode(graph, rows, queries, target, weights.reads_parents), nn.Recorder()
+    prompt = encode(graph, rows, queries, target, weights.reads_parents)
+    recorder = nn.Recorder()
     answer = design.probabilities(forward(weights, prompt, recorder), target)
     shown = show_only(graph, queries[0], graph.earlier(target))
     return Trace(

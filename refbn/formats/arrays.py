@@ -27,6 +27,8 @@ def read_array(path: Path) -> Array:
 def write_archive(path: Path, about: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
     """An .npz whose array "about" is the bytes of a JSON object. No dates are stored."""
     described = {"about": np.frombuffer(json.dumps(about).encode(), np.uint8), **arrays}
+    if sum(array.nbytes + 4096 for array in described.values()) > MAX_ARRAY_BYTES:  # with headers
+        raise InputError(f"too large to read back: the limit is {MAX_ARRAY_BYTES // MEGABYTE:,} MB")
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in described.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w") as member:

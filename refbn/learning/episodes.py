@@ -46,13 +46,15 @@ def draw_episodes(
     n_queries: int,
     rng: np.random.Generator,
 ) -> Episodes:
-    names, tables = shown(graph, target), {}
+    names = shown(graph, target)
+    tables = {}
     for name in names:  # the target comes last, so its edges are the ones that remain
         tables[name], edges = _draw_table(graph, settings, name, batch, rng)
     if most_tokens(graph, target, 4 * n_rows + 1) <= 4 * n_rows:  # the joint is small beside N
         rows, copies = _count_rows(graph, tables, n_rows, rng)
     else:
-        rows, copies = _sample_rows(graph, tables, n_rows, rng), np.ones((batch, n_rows))
+        rows = _sample_rows(graph, tables, n_rows, rng)
+        copies = np.ones((batch, n_rows))
     queries = _sample_rows(graph, tables, n_queries, rng)
     configuration = cell_index(graph, queries, graph.parents[target])
     truth = tables[target][np.arange(batch)[:, None], configuration]
@@ -76,7 +78,8 @@ def _sample_rows(
 ) -> Rows:
     """Ancestral sampling, with each episode's rows from its own tables.  -> (B, n, M)"""
     batch = len(next(iter(tables.values())))
-    rows, episode = blank_rows(graph, batch * n), np.repeat(np.arange(batch), n)
+    rows = blank_rows(graph, batch * n)
+    episode = np.repeat(np.arange(batch), n)
     for name, table in tables.items():
         which = episode * table.shape[1] + cell_index(graph, rows, graph.parents[name])
         stacked = table.reshape(-1, table.shape[2])

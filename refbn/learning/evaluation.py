@@ -57,7 +57,8 @@ def evaluate(
         # Both saw the same episodes, so their ratio is known far better than either of them.
         ratio = score.means["model"] / (score.means["limit"] or math.inf)
         spread = (found["model"] - ratio * found["limit"]) / (score.means["limit"] or math.inf)
-        score.means["ratio"], score.errors["ratio"] = ratio, _standard_error(spread)
+        score.means["ratio"] = ratio
+        score.errors["ratio"] = _standard_error(spread)
         scores.append(score)
     return scores
 
@@ -79,7 +80,8 @@ def unseen(model: Model, n_rows: int, episodes: int, seed: int) -> Iterator[Epis
     """Batches with one query an episode, from random streams that no training step uses."""
     require_count("episodes", episodes, least=2)
     require_count("seed", seed)
-    graph, settings = model.graph, task_of(model)
+    graph = model.graph
+    settings = task_of(model)
     if most_tokens(graph, graph.order[-1], n_rows) > MAX_TOKENS or n_rows > 10**9:
         raise InputError(f"{n_rows:,} rows are too many; the limit is {MAX_TOKENS:,} distinct ones")
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1, n_rows)))
@@ -92,7 +94,8 @@ def unseen(model: Model, n_rows: int, episodes: int, seed: int) -> Iterator[Epis
 
 def predictions(model: Model, episodes: Episodes, recorder: nn.Recorder | None = None) -> Array:
     """-> (B, Q, K)"""
-    weights, prompt = model.weights, episode_prompt(model.weights, model.graph, episodes)
+    weights = model.weights
+    prompt = episode_prompt(model.weights, model.graph, episodes)
     answers, _ = merged_forward(
         weights, prompt, episodes.copies, gradients=False, recorder=recorder
     )
@@ -109,7 +112,8 @@ def _standard_error(values: Array) -> float:
 
 
 def _distances(model: Model, episodes: Episodes) -> dict[str, Array]:
-    graph, settings = model.graph, task_of(model)
+    graph = model.graph
+    settings = task_of(model)
     before = graph.earlier(episodes.target)
     on_parents = tally(graph, episodes, same_real_parents(graph, episodes))
     on_earlier = matching_counts(graph, episodes, before)

@@ -33,7 +33,8 @@ def score_held_out(
     """
     require_count("splits", splits, least=2)
     require_count("seed", seed)
-    graph, complete = model.graph, np.flatnonzero((data != MISSING).all(axis=1))
+    graph = model.graph
+    complete = np.flatnonzero((data != MISSING).all(axis=1))
     n_held_out = min(HELD_OUT, len(complete) // 2)
     room = len(data) - n_held_out
     sizes = [n for n in ROWS if n <= room] or [room] if rows is None else context_sizes(rows)
@@ -47,7 +48,8 @@ def score_held_out(
         rng = np.random.default_rng([seed, n_rows, number])
         chosen = rng.choice(complete, n_held_out, replace=False)
         others = np.setdiff1d(np.arange(len(data)), chosen)
-        held_out, context = data[chosen], data[rng.choice(others, n_rows, replace=False)]
+        held_out = data[chosen]
+        context = data[rng.choice(others, n_rows, replace=False)]
         predicted = [
             model.predict(context, held_out, name)[np.arange(n_held_out), held_out[:, column]]
             for column, name in enumerate(graph.names)

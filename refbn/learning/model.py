@@ -110,7 +110,8 @@ class TrainedModel(Model):
 
 def initial_weights(graph: Graph, settings: Settings) -> Weights:
     """In float32, which is enough to train in and twice as fast."""
-    rng, width = np.random.default_rng([settings.seed, 0]), settings.width
+    rng = np.random.default_rng([settings.seed, 0])
+    width = settings.width
     norm = "rms" if settings.norm else None
     stack = nn.init_stack(width, settings.blocks, settings.heads, hidden=width, norm=norm, rng=rng)
     read_in = nn.init_linear(sum(prompt_widths(graph).values()), width, rng=rng)

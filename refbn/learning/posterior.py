@@ -28,7 +28,8 @@ class Posterior:
 
     def mean(self) -> Array:
         """The best answer under log-loss.  -> (B, Q, K)"""
-        a, b = self.alpha, _rest(self.alpha)
+        a = self.alpha
+        b = _rest(self.alpha)
         cut = _mass(a + 1, b, self.margin) / _mass(a, b, self.margin) if self.margin else 1
         return np.asarray((self.weights * a / (a + b) * cut).sum(axis=0))
 
@@ -48,8 +49,10 @@ class Posterior:
         return np.asarray(answer / answer.sum(axis=-1, keepdims=True))
 
     def _quantile(self, probability: Array) -> Array:
-        a, b = self.alpha, _rest(self.alpha)
-        below, mass = betainc(a, b, self.margin), _mass(a, b, self.margin)
+        a = self.alpha
+        b = _rest(self.alpha)
+        below = betainc(a, b, self.margin)
+        mass = _mass(a, b, self.margin)
         if len(self.weights) == 1:
             return np.asarray(betaincinv(a, b, below + probability * mass)[0])
 
@@ -64,8 +67,10 @@ def posterior(
     graph: Graph, settings: Settings, episodes: Episodes, given: Sequence[str] | None = None
 ) -> Posterior:
     """The exact belief or, with `given`, that of a learner who takes those for the parents."""
-    parents, p = graph.parents[episodes.target], settings.edge_probability
-    prior, states = settings.prior, episodes.truth.shape[-1]
+    parents = graph.parents[episodes.target]
+    p = settings.edge_probability
+    prior = settings.prior
+    states = episodes.truth.shape[-1]
     sets = [parents if given is None else tuple(given)]
     if given is None and p < 1:
         sets = [s for n in range(len(parents) + 1) for s in itertools.combinations(parents, n)]
@@ -105,11 +110,14 @@ def _log_evidence(
     graph: Graph, settings: Settings, episodes: Episodes, parents: tuple[str, ...]
 ) -> Array:
     """ln P(the target's column | the other columns), if these are its parents.  -> (B,)"""
-    family, batch = (*parents, episodes.target), len(episodes.rows)
-    size, states = math.prod(len(graph.states[name]) for name in family), episodes.truth.shape[-1]
+    family = (*parents, episodes.target)
+    batch = len(episodes.rows)
+    size = math.prod(len(graph.states[name]) for name in family)
+    states = episodes.truth.shape[-1]
     index = np.arange(batch)[:, None] * size + cell_index(graph, episodes.rows, family)
     counts = np.bincount(index.ravel(), episodes.copies.ravel(), batch * size)
-    start, margin = np.full(states, settings.prior.concentration), settings.prior.margin(states)
+    start = np.full(states, settings.prior.concentration)
+    margin = settings.prior.margin(states)
 
     def log_volume(alpha: Array) -> Array:
         """ln of the integral of the product of theta_k^(alpha_k - 1), within the margin."""

@@ -25,7 +25,8 @@ def probe(model: Model, *, rows: int = 100, episodes: int = 2000, seed: int = 0)
     task_of(model)
     if not rows:
         raise InputError("the probes need at least one row")
-    found, ablated = defaultdict(list), dict(_ablations(model))
+    found = defaultdict(list)
+    ablated = dict(_ablations(model))
     for batch in unseen(model, rows, episodes, seed):
         for name, values in (*_attention(model, batch), *_changes(model, batch)):
             found[name].append(values)
@@ -37,7 +38,8 @@ def probe(model: Model, *, rows: int = 100, episodes: int = 2000, seed: int = 0)
 
 def _attention(model: Model, episodes: Episodes) -> Iterator[tuple[str, Array]]:
     """Of the attention that the query gives to the context, the share on matching rows."""
-    graph, recorder = model.graph, nn.Recorder()
+    graph = model.graph
+    recorder = nn.Recorder()
     predictions(model, episodes, recorder)
     matching = same_real_parents(graph, episodes)[:, 0]  # (B, U)
     # With no parent or no matching row, there is nothing to choose.
@@ -57,10 +59,12 @@ def _attention(model: Model, episodes: Episodes) -> Iterator[tuple[str, Array]]:
 
 def _changes(model: Model, episodes: Episodes) -> Iterator[tuple[str, Array]]:
     """How far the answer moves when one variable of the query takes its next state."""
-    graph, before = model.graph, predictions(model, episodes)
+    graph = model.graph
+    before = predictions(model, episodes)
     edges = dict(zip(graph.parents[episodes.target], episodes.edges.T, strict=True))
     for name in graph.earlier(episodes.target):
-        queries, column = episodes.queries.copy(), graph.column(name)
+        queries = episodes.queries.copy()
+        column = graph.column(name)
         queries[..., column] = (queries[..., column] + 1) % graph.sizes[column]
         after = predictions(model, replace(episodes, queries=queries))
         moved = total_variation(before, after)[:, 0]

@@ -53,6 +53,8 @@ def train(
                 raise InputError(
                     f"{checkpoint} is finished, and has another graph or other settings"
                 )
+            if (done := len(model.losses)) < model.settings.steps:
+                notify(f"{checkpoint} is only trained to step {done:,}, and cannot go on")
             return model
     settings = choose_settings(graph, **given)
     recipe = Recipe(
@@ -89,7 +91,8 @@ def batch_loss(
 ) -> Output[Weights]:
     """One target and one context size for the batch. Mixed sizes teach the model how far to trust
     its counts, which a model trained at one size never learns."""
-    target, most = graph.order[rng.integers(len(graph.order))], settings.max_rows
+    target = graph.order[rng.integers(len(graph.order))]
+    most = settings.max_rows
     n_rows = int(math.exp(rng.uniform(math.log(0.8), math.log(most + 1))))  # now and then, none
     long = int(rng.uniform(0.05, 0.8) * most)
     if rng.random() < 0.5 and most_tokens(graph, target, long) < long:  # merged, these are cheap

@@ -1,10 +1,13 @@
 """The `attend` function that each block of a stack is given."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from refbn.errors import InputError
+import numpy as np
+
+from refbn.errors import InputError, require_type
 from refbn.nn.attention import Attend
 from refbn.nn.layer import Mask
 from refbn.nn.recorder import Recorder
@@ -21,6 +24,9 @@ def for_each_block(
     attends = [attend] * n_blocks if callable(attend) else attend
     if len(attends) != n_blocks:
         raise InputError(f"{len(attends)} attention functions do not fit {n_blocks} blocks")
+    if recorder is not None:
+        require_type(recorder, Recorder)
+        mask = None if mask is None else np.array(mask)  # it is read again, maybe much later
     masked = [with_mask(each, mask) for each in attends]
     return [recorder.watch(each) for each in masked] if recorder else masked
 
@@ -32,4 +38,8 @@ def with_mask(attend: Callable[..., Any], mask: Mask | None) -> Attend:
         raise InputError(
             "attend has a mask already, which this one would replace; join them with &"
         )
+    try:
+        inspect.signature(attend).bind_partial(mask=mask)
+    except TypeError:
+        raise InputError("attend must take a keyword mask, if the stack is given one") from None
     return partial(attend, mask=mask)

@@ -17,35 +17,32 @@ from refbn.nn.layer import Array
 
 Tree = TypeVar("Tree")
 ARRAYS = (np.ndarray, sparse.sparray, sparse.spmatrix)
-NUMBERS = (int, float, np.number)
 
 
 def named_arrays(tree: Any) -> dict[str, Array]:
     """Every leaf under its dotted name, such as "blocks.0.attention.query.weight"."""
-    return arrays_and_numbers(tree)[0]
+    return arrays_and_settings(tree)[0]
 
 
-def arrays_and_numbers(tree: Any) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The leaves, and the settings that are bare numbers, each under its dotted name."""
+def arrays_and_settings(tree: Any) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The leaves, and everything else but None, each under its dotted name."""
     arrays: dict[str, Array] = {}
-    numbers: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
 
     def collect(node: Any, name: str) -> None:
-        if isinstance(node, ARRAYS):
-            leaf: Any = node
-            if leaf.dtype.kind == "f":
-                if name in arrays:
-                    raise InputError(f"two arrays have the dotted name {name!r}")
-                arrays[name] = leaf
-        elif isinstance(node, NUMBERS):
-            numbers[name] = node
-        else:
-            for key, child in _children(node):
+        if (children := _children(node)) is not None:
+            for key, child in children:
                 if child is not None:
                     collect(child, f"{name}.{key}" if name else str(key))
+        elif not _is_array(node, "f"):
+            settings[name] = node
+        elif name in arrays:
+            raise InputError(f"two arrays have the dotted name {name!r}")
+        else:
+            arrays[name] = node
 
     collect(tree, "")
-    return arrays, numbers
+    return arrays, settings
 
 
 def with_arrays(tree: Tree, arrays: Mapping[str, Array]) -> Tree:
@@ -67,44 +64,51 @@ def as_dtype(tree: Tree, dtype: DTypeLike) -> Tree:
     return map_arrays(lambda leaf: leaf.astype(dtype), tree)
 
 
-def rebuild(tree: Tree, visit: Callable[[str, Array], Array]) -> Tree:
-    """A tree like this one, with visit(dotted name, leaf) in place of each leaf."""
+def rebuild(tree: Tree, visit: Callable[[str, Array], Array], kinds: str = "f") -> Tree:
+    """A tree like this one, with visit(dotted name, array) for each array of these dtype kinds."""
 
     def rebuilt(node: Any, name: str) -> Any:
-        if isinstance(node, ARRAYS):
-            leaf: Any = node
+        if (children := _children(node)) is None:
             # Arithmetic turns an array with no axes into a scalar, which would stop being a leaf.
-            new = visit(name, leaf) if leaf.dtype.kind == "f" else leaf
-            return np.asarray(new) if isinstance(new, np.generic) else new
-        kind: Any = type(node)
+            return _as_array(visit(name, node)) if _is_array(node, kinds) else node
         at = f"{name}." if name else ""
         parts = {
-            key: child if child is None else rebuilt(child, f"{at}{key}")
-            for key, child in _children(node)
+            key: child if child is None else rebuilt(child, f"{at}{key}") for key, child in children
         }
-        if _field_names(kind) is not None:
-            return kind(**parts)
         if isinstance(node, tuple | list):
-            return getattr(node, "_make", kind)(parts.values())  # a named tuple has _make
-        return parts if isinstance(node, dict) else node
+            return getattr(node, "_make", type(node))(parts.values())  # a named tuple has _make
+        return parts if isinstance(node, dict) else type(node)(**parts)
 
     new_tree: Tree = rebuilt(tree, "")
     return new_tree
 
 
-def _children(node: Any) -> Iterable[tuple[Any, Any]]:
+def _is_array(node: Any, kinds: str) -> bool:
+    array: Any = node
+    return isinstance(node, ARRAYS) and array.dtype.kind in kinds
+
+
+def _as_array(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def _children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """(key, subtree) for each part of a dataclass, a tuple, a list or a dict."""
     kind: Any = type(node)
+    if kind is np.ndarray:  # the commonest, so it is told first
+        return None
     if (fields := _field_names(kind)) is not None:
         return [(field, getattr(node, field)) for field in fields]
     if isinstance(node, dict):
         return node.items()
-    return enumerate(node) if isinstance(node, tuple | list) else ()
+    return enumerate(node) if isinstance(node, tuple | list) else None
 
 
 @cache  # a training step walks several trees, and looking these up took a tenth of its time
 def _field_names(kind: Any) -> list[str] | None:
-    return [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None
+    if not dataclasses.is_dataclass(kind):
+        return None
+    return [field.name for field in dataclasses.fields(kind) if field.init]
 
 
 def _require_same_leaves(own: Mapping[str, Array], other: Mapping[str, Array]) -> None:

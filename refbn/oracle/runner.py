@@ -52,7 +52,9 @@ def _run(
     kind: Kind, function: Any, run: Run, settings: Mapping[str, Any], called: Any, tentative: bool
 ) -> Report:
     """Check `called`, which is the user's `function` or an adapter for it."""
-    seed, skip, recipe = run.get("seed", 0), run.get("skip"), run.get("replay")
+    seed = run.get("seed", 0)
+    skip = run.get("skip")
+    recipe = run.get("replay")
 
     def build(picker: Picker) -> Case | None:
         case = kind.build(picker)
@@ -64,7 +66,8 @@ def _run(
         )
 
     subject = _subject(kind, called, tentative, run, next(cases())[1])
-    tally, notes = Tally(), []
+    tally = Tally()
+    notes = []
     if isinstance(called, Adapter):
         notes.append(f"It ran in {called.library} on {called.device}.")
         run = FOR_JAX | run if called.library == "jax" else run
@@ -95,7 +98,8 @@ def _run(
 
 def failure(kind: Kind, verdict: Verdict, others: list[Verdict], code: str) -> CheckFailed:
     mistake, advice = diagnose(kind, verdict, others)
-    fault, call = str(verdict.fault), describe(verdict)
+    fault = str(verdict.fault)
+    call = describe(verdict)
     return CheckFailed(
         kind.name, kind.precision.name, fault, call, mistake, advice, code, verdict.case
     )
@@ -120,7 +124,8 @@ def _replayed(build: Build, recipe: Mapping[str, Any]) -> Cases:
 
 
 def _subject(kind: Kind, function: Any, tentative: bool, run: Run, case: Case) -> Subject:
-    backward, gradients = unwrapped(run.get("backward")), run.get("gradients", True)
+    backward = unwrapped(run.get("backward"))
+    gradients = run.get("gradients", True)
     if isinstance(function, Adapter):
         autograd = gradients and backward is None and case.d_out is not None
         function = prepared(function, kind.precision.name, autograd)

@@ -15,18 +15,20 @@ from refbn.formats.source import Path, label
 from refbn.nn.layer import Array
 from refbn.nn.tree import Tree, rebuild
 from refbn.training.loop import State
-from refbn.training.vector import Packing, dense
+from refbn.training.vector import Packing, checked_parts, dense, is_fixed_array
 
 FORMAT = 1
 KIND = "refbn checkpoint"
-RESERVED = ("format", "kind", "run", "order")
+RESERVED = ("format", "kind", "run", "order", "constants")
+# Their "settings" decide every constant of their trees, so their files need not list those.
+SELF_DESCRIBED = ("refbn model", "refbn translator")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(Generic[Tree]):
     state: State[Tree]
     about: dict[str, Any]  # what was saved with it
-    resumable: bool  # it holds a run that can go on
+    resumable: bool  # it holds an unfinished run of minimise
     run: Any = None  # that run's recipe and rule for stopping
 
     @property
@@ -54,9 +56,13 @@ def write(
         trees["adam"] = state.adam
         header["order"] = list(nn.named_arrays(state.parameters))  # of the arrays in each moment
     trees["best"] = state.best
-    arrays = {name: dense(array) for name, array in nn.named_arrays(trees).items()}
-    if not nn.named_arrays(state.parameters):
+    if not checked_parts(state.parameters)[0]:
         raise InputError("there is nothing to save: the parameters hold no array of floats")
+    if kind not in SELF_DESCRIBED:
+        header["constants"] = _constants(state.parameters)
+    floats, others = checked_parts(trees)
+    fixed = {name: value for name, value in others.items() if is_fixed_array(value)}
+    arrays = {name: dense(array) for name, array in (floats | fixed).items()}
     for name, array in arrays.items():
         if not np.isfinite(array).all():
             raise InputError(f"{name!r} holds a number that is not finite, so it is not saved")
@@ -68,8 +74,8 @@ def write(
 def load(path: Path, like: Any, *, kind: str = KIND) -> Checkpoint[Any]:
     """Read a checkpoint into a tree like this one, or like the one that like(about) gives.
 
-    The file holds arrays alone. The tree supplies their classes and settings, and each array must
-    have the shape and the dtype that it has there.
+    The tree supplies the classes. Its arrays must have the shapes and dtypes of those that were
+    saved, and its other numbers and names, such as a count of heads, must be the same.
     """
     with located(label(path)):
         header, arrays = read_archive(path, kind)
@@ -77,12 +83,13 @@ def load(path: Path, like: Any, *, kind: str = KIND) -> Checkpoint[Any]:
         resumable = _is_resumable(header, arrays)
         about = {key: value for key, value in header.items() if key not in RESERVED}
         blank: Any = like(about) if callable(like) and not nn.named_arrays(like) else like
-        parameters, losses = _take(arrays, "weights", blank), _take_list(arrays, "losses")
-        adam = (
-            _take_adam(arrays, Packing(blank), header.get("order"), len(losses))
-            if "adam.mean" in arrays
-            else None
-        )
+        parameters = _take(arrays, "weights", blank)
+        losses = _take_list(arrays, "losses")
+        adam = None
+        if "adam.mean" in arrays:
+            adam = _take_adam(arrays, Packing(blank), header.get("order"), len(losses))
+        if kind not in SELF_DESCRIBED:
+            _require_constants(header.get("constants"), _constants(blank))
         validation_losses = _take_list(arrays, "validation_losses")
         best = _take(arrays, "best", blank) if len(validation_losses) else None
         if arrays:
@@ -114,12 +121,27 @@ def as_json(about: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _is_resumable(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> bool:
-    """A file with no "run" is told by its moments, or by having stopped before its first step."""
-    return (
-        "run" in header
-        or "adam.mean" in arrays
-        or ("losses" in arrays and not arrays["losses"].size)
-    )
+    """A release that wrote neither "run" nor "order" kept moments for unfinished runs alone."""
+    not_started = "losses" in arrays and not arrays["losses"].size
+    return "run" in header or ("order" not in header and ("adam.mean" in arrays or not_started))
+
+
+def _constants(tree: Any) -> dict[str, Any]:
+    """The tree's bare numbers and names, as JSON holds them."""
+    values = {
+        n: v.item() if isinstance(v, np.generic) else v for n, v in checked_parts(tree)[1].items()
+    }
+    return {name: value for name, value in values.items() if isinstance(value, int | float | str)}
+
+
+def _require_constants(saved: Any, given: dict[str, Any]) -> None:
+    if not isinstance(saved, dict):
+        raise InputError('its "constants" must be an object')
+    for name in {**saved, **given}:
+        if (was := saved.get(name)) != (now := given.get(name)) and repr(was) != repr(now):  # NaN
+            raise InputError(
+                f"it was saved with {name} = {was!r}, but the tree to read it into has {now!r}"
+            )
 
 
 def _take(arrays: dict[str, Array], prefix: str, blank: Tree) -> Tree:
@@ -138,7 +160,7 @@ def _take(arrays: dict[str, Array], prefix: str, blank: Tree) -> Tree:
             )
         return array
 
-    return rebuild({prefix: blank}, take)[prefix]
+    return rebuild({prefix: blank}, take, kinds="fiub")[prefix]
 
 
 def _take_list(arrays: dict[str, Array], name: str) -> Array:

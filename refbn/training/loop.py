@@ -56,9 +56,10 @@ def descend(
     A step's random numbers and its batch depend on its number alone. So a run that goes on from a
     saved state is, bit for bit, the run that was never stopped.
     """
-    _require_runnable(state, recipe, batches)
+    _require_runnable(state, objective, recipe, batches)
     packing = Packing(state.parameters)
-    vector, adam = packing.pack(state.parameters), state.adam
+    vector = packing.pack(state.parameters)
+    adam = state.adam
     parameters = packing.unpack(vector)
     matrices = _muon_matrices(packing, recipe) if recipe.optimiser == "muon" else []
     losses = np.resize(state.losses.astype(packing.dtype), recipe.steps)
@@ -72,6 +73,8 @@ def descend(
             parameters = packing.unpack(vector)
             if packing.rounds:  # go on from what a checkpoint would hold
                 vector = packing.pack(parameters)
+        if adam and not np.isfinite(adam.square).all():  # it would stop every step, in silence
+            norm = math.inf
         _require_not_diverged(recipe, losses[:step], norm, float(abs(vector).max()))
         yield State(parameters, losses=losses[:step], adam=adam)
 
@@ -90,7 +93,9 @@ def _update(
 
     m is Adam's mean. The factor makes the entries about as large as Adam's: one rate serves both.
     """
-    rate, decay, betas = recipe.rate_at(step), recipe.weight_decay, recipe.betas
+    rate = recipe.rate_at(step)
+    decay = recipe.weight_decay
+    betas = recipe.betas
     if recipe.optimiser == "sgd":
         return nn.sgd((1 - rate * decay) * vector, gradient, rate=rate), None
     new, adam = nn.adamw(vector, gradient, adam, rate=rate, betas=betas, weight_decay=decay)
@@ -122,7 +127,11 @@ def _muon_matrices(packing: Packing[Any], recipe: Recipe) -> list[NDArray[np.int
     return [np.array(group) for group in by_shape.values()]
 
 
-def _require_runnable(state: State[Any], recipe: Recipe, batches: Sequence[Any] | None) -> None:
+def _require_runnable(
+    state: State[Any], objective: Any, recipe: Recipe, batches: Sequence[Any] | None
+) -> None:
+    if not callable(objective):
+        raise InputError(f"the objective must be a function, not {excerpt(objective)}")
     if require_type(state, State).step > require_type(recipe, Recipe).steps:
         raise InputError(f"the state is at step {state.step:,}, past the recipe's {recipe.steps:,}")
     if batches is not None and not (hasattr(batches, "__len__") and len(batches) == recipe.steps):
@@ -145,7 +154,8 @@ def is_number(value: Any) -> bool:
 
 
 def _require_not_diverged(recipe: Recipe, losses: Array, norm: float, largest: float) -> None:
-    loss, first = float(losses[-1]), float(losses[0])
+    loss = float(losses[-1])
+    first = float(losses[0])
     if not all(map(math.isfinite, (loss, norm, largest))):
         cause = f"the loss is {loss:.3g}, the gradient's norm {norm:.3g} and a weight {largest:.3g}"
     elif loss > (recipe.max_loss_growth or math.inf) * max(1, abs(first)):

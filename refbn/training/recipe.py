@@ -46,7 +46,7 @@ class Recipe:
             raise InputError(f"betas must be a pair of numbers, not {self.betas!r}")
         for beta in self.betas:
             require_number("each of betas", beta, most=1)
-        names = [self.muon_except] if isinstance(self.muon_except, str) else self.muon_except
+        names = [self.muon_except] if isinstance(self.muon_except, str) else self.muon_except or ()
         object.__setattr__(self, "muon_except", tuple(map(str, names)))
         object.__setattr__(self, "betas", tuple(map(float, self.betas)))
         if self.muon_except and self.optimiser != "muon":

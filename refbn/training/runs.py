@@ -45,8 +45,9 @@ def minimise(
         run["early_stopping"] = {"every": rule.every, "patience": rule.patience}
     working = None
     if checkpoint is not None:
+        about = as_json(about)
+        working = working_file(checkpoint, kind)
         require_writable(checkpoint)
-        about, working = as_json(about), working_file(checkpoint, kind)
         require_writable(working)
         if os.path.exists(working):
             state = _resumed(working, parameters, about, kind, as_json(run))
@@ -78,6 +79,8 @@ def minimise(
 
 def working_file(path: Path, kind: str) -> str:
     """Where an unfinished run goes: the path itself, unless that holds something else."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"a checkpoint must be a path, not {excerpt(path)}")
     path = os.fspath(path)
     is_free = not os.path.exists(path) or (os.path.isfile(path) and is_resumable(path, kind))
     return path if is_free else f"{path}.part"
@@ -85,13 +88,14 @@ def working_file(path: Path, kind: str) -> str:
 
 def _resumed(path: str, like: Tree, about: dict[str, Any], kind: str, run: Any) -> State[Tree]:
     def require_same(found: Any, wanted: Any) -> None:
-        if differences := "; ".join(_differences("description", found, wanted)):
+        if differences := "; ".join(_differences("about", found, wanted)):
             raise InputError(
                 f"it holds an unfinished run with {differences}: resume it, or delete it"
             )
 
     def checked_like(found: dict[str, Any]) -> Tree:
-        require_same(found, about)  # first, since it says more than a shape that does not fit
+        # This comes first, since it says more than a shape that does not fit.
+        require_same(dict(sorted(found.items())), dict(sorted(about.items())))
         return like
 
     if not is_resumable(path, kind):

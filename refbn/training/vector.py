@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import numbers
 from typing import Any, Generic
 
 import numpy as np
 
-from refbn.errors import InputError
+from refbn.errors import InputError, excerpt
 from refbn.nn.layer import Array
-from refbn.nn.tree import Tree, arrays_and_numbers, rebuild
+from refbn.nn.tree import ARRAYS, Tree, arrays_and_settings, rebuild
 
 
 class Packing(Generic[Tree]):
@@ -16,7 +17,7 @@ class Packing(Generic[Tree]):
 
     def __init__(self, like: Tree) -> None:
         self._like = like
-        arrays, self._settings = arrays_and_numbers(like)
+        arrays, self._settings = checked_parts(like)
         self.shapes = {name: array.shape for name, array in arrays.items()}
         ends = list(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
         if not ends[-1]:
@@ -29,15 +30,15 @@ class Packing(Generic[Tree]):
 
     def pack(self, tree: Tree) -> Array:
         """The parameters, or a gradient of them."""
-        arrays, numbers = arrays_and_numbers(tree)
-        for name, number in numbers.items():
+        arrays, others = arrays_and_settings(tree)
+        for name, other in others.items():
+            own = self._settings.get(name)
             if name in self.shapes:  # a sum gives a number for an array with no axes
-                arrays[name] = np.asarray(number)
-            elif number != (own := self._settings.get(name, number)):
-                # A bare number is a setting, such as an epsilon, which a gradient only carries.
+                arrays[name] = np.asarray(other)
+            elif other is not own and _is_a_gradient(other, own):
                 raise InputError(
-                    f"{name!r} has a gradient, but only arrays are trained; write it as "
-                    f"np.array({float(own)})"
+                    f"{name!r} has a gradient, but only arrays of floats are trained; write it as "
+                    f"np.array({excerpt(np.asarray(dense(own)).tolist())}, dtype=float)"
                 )
         if (shapes := {name: array.shape for name, array in arrays.items()}) != self.shapes:
             name = next(n for n in {**self.shapes, **shapes} if shapes.get(n) != self.shapes.get(n))
@@ -52,6 +53,36 @@ class Packing(Generic[Tree]):
             return vector[self.places[name]].reshape(like.shape).astype(like.dtype, copy=False)
 
         return rebuild(self._like, part)
+
+
+def checked_parts(tree: Any) -> tuple[dict[str, Array], dict[str, Any]]:
+    """(arrays of floats, settings). Numbers that would be passed over in silence are refused."""
+    arrays, settings = arrays_and_settings(tree)
+    for name, value in settings.items():
+        if isinstance(value, np.generic) or is_fixed_array(value):
+            continue
+        inside = arrays_and_settings(getattr(value, "__dict__", {}))[0]
+        if hasattr(value, "__array__") or isinstance(value, ARRAYS) or inside:
+            raise InputError(
+                f"{name!r} is a {type(value).__name__} with numbers that cannot be trained or "
+                "saved; use arrays of real numbers, in dataclasses, tuples, lists and dicts"
+            )
+    return arrays, settings
+
+
+def is_fixed_array(value: Any) -> bool:
+    """Of whole numbers or booleans, such as a permutation or a mask: saved, but not trained."""
+    array: Any = value
+    return isinstance(value, ARRAYS) and array.dtype.kind in "iub"
+
+
+def _is_a_gradient(found: Any, setting: Any) -> bool:
+    """In a gradient's tree, a setting is carried along as it is, or is zero."""
+    if not all(
+        isinstance(each, numbers.Number) or is_fixed_array(each) for each in (found, setting)
+    ):
+        return False
+    return bool(np.any(dense(found))) and not np.array_equal(dense(found), dense(setting))
 
 
 def dense(array: Any) -> Any:

@@ -11,6 +11,7 @@ from scipy import sparse, special
 
 import refbn
 from refbn import InputError, InputNotice, nn
+from refbn.training.vector import dense
 from tests.emulation.generators import edited_constructions
 from tests.emulation.test_constructions import cases
 from tests.strategies import datasets
@@ -33,6 +34,20 @@ def test_an_array_by_name(form):
     assert (edited.slices, edited.kind, "edited" in repr(edited)) == (model.slices, "general", True)
 
 
+def test_half_precision_weights():
+    model = refbn.construct(GRAPH)
+    halved = model.with_weights(nn.map_arrays(lambda a: dense(a).astype(np.float16), model.weights))
+    assert halved.predict(*PROMPT)[0] == pytest.approx([2 / 3, 1 / 3])
+
+
+def test_a_read_out_must_serve_the_largest_variable():
+    model = refbn.construct(refbn.Graph({"A": range(2), "B": range(3)}))
+    with pytest.raises(InputError, match="give 2 numbers"):
+        model.with_weights(
+            replace(model.weights, read_out=nn.Linear(model.weights.read_out.weight[:, :2]))
+        )
+
+
 def test_the_array_is_copied():
     model = refbn.construct(GRAPH)
     edited = model.with_weights({"read_out.weight": (array := swapped(model))})
@@ -51,6 +66,8 @@ def test_no_way_of_editing_keeps_the_bound():
         replace(model, weights=replace(model.weights, scale=0.5)),
         replace(model, weights=replace(model.weights, blocks=(gelu, second))),
         in_place,
+        replace(refbn.construct(GRAPH), graph=refbn.Graph(GRAPH.states)),
+        replace(model, prior=1.0),
         refbn.load_model("tree"),
     ):
         assert edited.bound("C", 4, [0, 3]).tolist() == [math.inf] * 2
@@ -86,6 +103,7 @@ def test_a_trained_model_can_be_edited_and_saved(tmp_path):
         ({"read_out.weight": [[1], [1, 2]]}, "rectangular"),
         ({"read_out.weight": np.full((15, 2), 1j)}, "real numbers"),
         ({"read_out.weight": np.full((15, 2), np.nan)}, "'read_out.weight' holds .* not finite"),
+        (replace(refbn.construct(GRAPH).weights, read_out=np.ones((15, 2))), "do not fit"),
         ([1, 2], "expected a model's .weights"),
         (refbn.construct(GRAPH), "expected a model's .weights"),
         (refbn.load_model("chain").weights, "do not fit the model"),
@@ -134,7 +152,7 @@ def test_a_trace_has_a_token_for_every_row(case):
 
 def test_a_query_by_name_and_rows_from_a_table():
     model = refbn.construct(GRAPH)
-    found = refbn.trace(model, refbn.to_columns(GRAPH, ROWS), {"B": "u"}, "C")
+    found = refbn.trace(model, refbn.to_columns(GRAPH, ROWS), {"A": None, "B": "u"}, "C")
     assert found.query.tolist() == [1, 0, -1]  # y is the commonest A where B is u
     assert found.attention[1][0, -1] == pytest.approx([1 / 3, 1 / 3, 1 / 3, 0, 0])
     with pytest.warns(InputNotice, match="'C' is ignored: it is generated after 'B'"):

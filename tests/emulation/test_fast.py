@@ -1,7 +1,6 @@
 """The fast pass is made of identities, so it must equal the plain one for any weights."""
 
 import itertools
-import tracemalloc
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,8 +16,9 @@ import refbn
 from refbn import InputError, nn
 from refbn.emulation import fast
 from refbn.emulation.fast import connections, merging, tabulation
-from refbn.emulation.fast.merging import count_distinct, merge
-from refbn.emulation.fast.pruning import Pruner, is_prunable
+from refbn.emulation.fast.merging import count_distinct, merge, merged_forward
+from refbn.emulation.fast.pruning import Pruned, Pruner, is_prunable
+from refbn.emulation.prompt import encode
 from refbn.emulation.transformer import Weights
 from refbn.nn.activations import ACTIVATIONS
 from tests.emulation.generators import WIDTH, edited_constructions, random_models
@@ -74,6 +74,26 @@ def test_every_single_wire_that_can_be_added_to_block_1(kind, name):
         assert_fast_equals_plain(model.with_weights({f"{name}.weight": changed}), seed)
 
 
+@pytest.mark.parametrize("factor", [2**6, 1e9, 1e15, 1e30, -1e15])
+@pytest.mark.parametrize("min_gain", [0, 99])
+def test_huge_scores_do_not_swallow_the_counts(factor, min_gain):
+    model = refbn.construct(refbn.load_graph("[A][B|A]"))
+    name = "blocks.1.attention.query.weight"
+    hard = model.with_weights({name: factor * nn.named_arrays(model.weights)[name]})
+    prompt = [[0, 0]] * 9 + [[0, 1], [1, 1]], [[0, -1]], "B"
+    with mock.patch.object(tabulation, "MIN_GAIN", min_gain):
+        assert hard.predict(*prompt) == pytest.approx(hard.predict_plain(*prompt), abs=1e-12)
+
+
+def test_padding_with_a_huge_score_changes_nothing():
+    model = refbn.construct(refbn.load_graph("[A][B|A]"), prior=1, sharpness=1)
+    prompt = encode(model.graph, np.array([[0, 0], [1, 0], [1, 1]]), np.array([[0, 0]]), "B")
+    prompt[0, 0] = 1e18
+    copies = np.array([0, 3, 1])
+    padded, _ = merged_forward(model.weights, prompt, copies, gradients=False)
+    assert padded == pytest.approx(merged_forward(model.weights, prompt[1:], copies[1:])[0])
+
+
 def test_an_edit_in_place_is_seen_by_the_next_call():
     model, prompt = refbn.construct(refbn.load_graph("[A][B]")), ([[0, 0], [1, 1]], [[0, -1]], "B")
     assert model.predict(*prompt)[0] == pytest.approx([0.5, 0.5])
@@ -122,12 +142,10 @@ def test_a_moved_wire_brings_back_only_the_variables_that_it_joins():
 def test_many_states_need_no_token_for_each_row():
     graph = refbn.Graph({"A": range(150), "B": range(150)}, {"B": ["A"]})
     rows = np.random.default_rng(0).integers(150, size=(30_000, 2))
-    tracemalloc.start()
-    table = refbn.emulate(refbn.construct(graph), rows).tables["B"]
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    with mock.patch.object(Pruned, "encode", autospec=True, side_effect=Pruned.encode) as made:
+        table = refbn.emulate(refbn.construct(graph), rows).tables["B"]
     assert table == pytest.approx(refbn.fit(graph, rows).tables["B"], abs=1e-12)
-    assert peak < len(np.unique(rows, axis=0)) * 300 * 8 / 2  # half of their one-hot values alone
+    assert sum(len(call.args[1]) for call in made.call_args_list) < len(rows) / 50
 
 
 def test_every_activation_leaves_a_unit_with_no_input_at_zero():

@@ -152,29 +152,46 @@ def test_one_value_that_is_not_erased_breaks_the_main_job(value):
     )
 
 
+def with_read_out(kind, change):
+    model = refbn.construct(ASIA.graph, kind=kind)
+    return model.with_weights({"read_out.weight": model.weights.read_out.weight.toarray() @ change})
+
+
 @pytest.mark.parametrize(
-    ("change", "shown"),
+    ("kind", "change", "shown"),
     [
-        (lambda w: 0 * w, r"\[0. 0.\]"),
-        (lambda w: 2 * w, r"\[0.0\d+ +1.9\d+ *\]"),
-        (lambda w: w @ [[1, 0], [-1, 2]], r"\[-0.9\d+ +1.9\d+ *\]"),  # sums to 1
+        ("general", np.zeros((2, 2)), "0.0, 0.0"),
+        ("general", 2 * np.eye(2), r"0.0\d+, 1.9\d+"),
+        ("general", (1 + 3e-6) * np.eye(2), r"0.0\d+, 0.9\d+"),
+        ("general", [[1, 0], [-1, 2]], r"-0.9\d+, 1.9\d+"),  # it sums to 1
+        ("paper", np.zeros((2, 2)), "-?0.0, -?0.0"),
+        ("paper", -np.eye(2), r"-0.0\d+, -0.9\d+"),
     ],
 )
-@pytest.mark.parametrize("kind", ["general", "paper"])
 def test_an_answer_that_is_not_a_distribution_is_refused(kind, change, shown):
-    model = refbn.construct(ASIA.graph, kind=kind)
-    broken = model.with_weights(
-        {"read_out.weight": change(model.weights.read_out.weight.toarray())}
-    )
-    message = rf"gives {shown} for P\(asia\), which is not a distribution"
+    message = rf"gives \({shown}\) for P\(asia\), which is not a distribution"
     with pytest.raises(refbn.InputError, match=message):
-        refbn.emulate(broken, ROWS)
+        refbn.emulate(with_read_out(kind, change), ROWS)
     with pytest.raises(refbn.InputError, match=message):
-        refbn.generate(broken, ROWS, 1, rng=0)
+        refbn.generate(with_read_out(kind, change), ROWS, 1, rng=0)
 
 
-def test_the_papers_construction_says_once_that_it_clips():
+def test_float32_weights_are_near_enough():
+    model = refbn.construct(refbn.Graph({"A": range(3)}))
+    rounded = model.with_weights(nn.as_dtype(model.weights, np.float32))
+    assert refbn.emulate(rounded, []).tables["A"] == pytest.approx([1 / 3] * 3)
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_the_papers_construction_says_once_that_it_clips(edited):
     model = refbn.construct(refbn.load_graph("[A][B|A][C|A]"), kind="paper")
-    with pytest.warns(refbn.InputNotice, match=r"\[ 2. -1.\] for P\(B . A=1\).*clipped") as notices:
+    model = model.with_weights({}) if edited else model
+    with pytest.warns(refbn.InputNotice, match=r"2.0, -1.0\) for P\(B . A=1\).*clipped") as notices:
         assert refbn.emulate(model, [[0, 0, 0]]).tables["B"][1].tolist() == [1, 0]
     assert len(notices) == 1
+
+
+def test_the_papers_construction_is_uniform_with_no_rows():
+    with pytest.warns(refbn.InputNotice, match="uniform if zero"):
+        emulated = refbn.emulate(refbn.construct(refbn.load_graph("[A]"), kind="paper"), [])
+    assert emulated.tables["A"].tolist() == [0.5, 0.5]

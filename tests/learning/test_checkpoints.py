@@ -87,6 +87,22 @@ def test_an_unfinished_run_never_replaces_a_finished_one(file):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_half_trained_model_without_its_moments_says_so(tmp_path):
+    with pytest.warns(InputNotice):  # noqa: PT031 (both give one)
+        stopped(path := tmp_path / "m.npz", 2, steps=4)
+        refbn.save_model(refbn.load_model(path), path)
+    with pytest.warns(InputNotice, match="only trained to step 2, and cannot"):
+        refbn.train(GRAPH, checkpoint=path, resume=True)
+
+
+def test_an_unfinished_run_on_a_graph_in_another_order_is_refused(tmp_path):
+    with pytest.warns(InputNotice):
+        stopped(tmp_path / "m.npz", 2, steps=4)
+    reordered = refbn.Graph(dict(reversed(list(GRAPH.states.items()))), GRAPH.parents)
+    with pytest.raises(InputError, match="unfinished run with .*variables="):
+        refbn.train(reordered, checkpoint=tmp_path / "m.npz", steps=4, **TINY)
+
+
 def test_format_1_opens_and_resumes(file):
     prompt = [[2, 1], [2, 1], [0, 0]], [[0, 1]], "wet"
     answer = np.array([[0.3501097, 0.3373609, 0.3125294]])

@@ -81,6 +81,13 @@ def test_the_tail_of_a_block(p, x, n):
     check_layer(tail, p, x, entries=1)
 
 
+def test_a_recording_outlives_a_change_to_the_mask():
+    recorder, mask = nn.Recorder(), nn.causal_mask(3, 3)
+    nn.stack(nn.init_stack(4, 1, 1, rng=0), np.ones((3, 4)), mask=mask, recorder=recorder)
+    mask[:] = True
+    assert recorder.attention[0][0, 0].tolist() == [1, 0, 0]
+
+
 def test_bad_arguments():
     p, x, mask = nn.init_stack(4, 2, 1, rng=0), np.ones((3, 4)), nn.causal_mask(3, 3)
     masked = partial(nn.attention, mask=~mask)
@@ -89,6 +96,8 @@ def test_bad_arguments():
         ({"mask": mask, "attend": masked}, "has a mask already"),
         ({"mask": mask, "attend": nn.with_rotary(masked, range(3))}, "has a mask already"),
         ({"mask": np.ones((3, 3))}, "must be boolean"),
+        ({"mask": mask, "attend": nn.linear_attention}, "must take a keyword mask"),
+        ({"recorder": True}, "expected a Recorder"),
         ({"attend": [nn.attention]}, "1 attention functions do not fit 2 blocks"),
     ]:
         with pytest.raises(InputError, match=message):

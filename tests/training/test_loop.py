@@ -1,5 +1,6 @@
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -127,6 +128,11 @@ def test_a_large_weight_or_loss_is_divergence_only_if_the_recipe_says_so():
     assert minimise(np.ones(1), lambda p, _: (next(losses), p), recipe).step == 2
 
 
+def test_a_gradient_whose_square_overflows_is_divergence():
+    with pytest.raises(Diverged):
+        minimise(np.ones(1, np.float32), lambda p, _: (1, 1e25 * p), steady(2, 0.1, "adam"))
+
+
 def test_a_first_loss_of_nan_is_not_blamed_on_the_rate():
     with pytest.raises(Diverged, match="check the objective"):
         minimise(np.ones(1), lambda p, _: (np.nan, p), Recipe(3, 0.1))
@@ -138,6 +144,7 @@ class Odd:
     mostly_zeros: object
     ids: np.ndarray
     epsilon: float = 0.5
+    derived: int = field(init=False, default=3)
 
 
 def test_any_tree_is_trained_and_gradients_go_by_name():
@@ -174,8 +181,15 @@ ONE = {"w": np.ones(2)}
             (0, ONE | {"n": np.ones(2)}),
             "parameters have no array of floats",
         ),
-        (ONE | {"b": 0.0}, (0, ONE | {"b": 0.3}), r"'b' has a gradient.*np.array\(0.0\)"),
+        (
+            ONE | {"b": 0.0},
+            (0, ONE | {"b": 0.3}),
+            r"'b' has a gradient.*np.array\(0.0, dtype=float\)",
+        ),
         (ONE | {"b": [0.0]}, (0, ONE | {"b": [np.float32(1)]}), "'b.0' has a gradient"),
+        (ONE | {"n": np.arange(2)}, (0, ONE | {"n": np.ones(2, int)}), "'n' has a gradient"),
+        (ONE | {"z": np.ones(2, complex)}, (0, ONE), "'z' is a ndarray with numbers that cannot"),
+        (ONE | {"o": SimpleNamespace(w=[np.ones(2)])}, (0, ONE), "'o' is a SimpleNamespace"),
         ({"w": [1, 2]}, (0, {}), "nothing to train"),
         ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, (0, {}), "two arrays have the dotted name"),
         (ONE, (np.ones(2), ONE), "one number, its gradient"),

@@ -31,7 +31,7 @@ def stopped(at, *arguments, error=KeyboardInterrupt, **options):
     "tree",
     [
         np.arange(3.0),
-        (np.array(2.0), {"é /": np.ones((0, 2), np.float16)}),
+        (np.array(2.0), {"é /": np.ones((0, 2), np.float16), "epsilon": np.nan}),
         nn.init_transformer(5, 4, 1, 2, encoder_blocks=1, positions="learned", rng=0),
         nn.as_dtype(nn.init_lstm(2, 3, rng=0), np.float32),
     ],
@@ -43,6 +43,51 @@ def test_any_tree_comes_back(path, tree):
     assert repr(found.parameters) == repr(tree)
     assert same(found.parameters, tree)
     assert (found.about, found.resumable, found.state.step) == ({"note": ["x", 1]}, False, 0)
+
+
+def test_whole_numbers_and_masks_come_from_the_file(path):
+    training.save(path, [np.ones(1), np.array([2, 0, 1]), np.array([False])])
+    _, order, mask = training.load(path, [np.ones(1), np.arange(3), np.array([True])]).parameters
+    assert (order.tolist(), mask.tolist()) == ([2, 0, 1], [False])
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"n_heads": 4}, "n_heads = 2, but .* has 4"),
+        ({"activation": "gelu"}, "'relu', but .* 'gelu'"),
+    ],
+)
+def test_a_tree_with_the_same_shapes_and_other_settings_is_refused(path, other, message):
+    training.save(path, nn.init_stack(8, 1, 2, rng=0))
+    with pytest.raises(InputError, match=message):
+        training.load(path, nn.init_stack(8, 1, **{"n_heads": 2, **other}))
+
+
+def test_a_saved_state_is_for_descend_and_is_not_taken_for_another_run(path):
+    recipe = Recipe(6, 0.1)
+    *_, halfway, _, _, last = training.descend(training.State(START), noisy_bowl, recipe)
+    training.save(path, halfway)
+    found = training.load(path, START)
+    assert not found.resumable
+    assert same(list(training.descend(found.state, noisy_bowl, recipe))[-1], last)
+    other = START, noisy_bowl, Recipe(6, 0.3)
+    assert same(minimise(*other, checkpoint=path), minimise(*other))
+
+
+@quiet
+def test_the_order_of_the_keys_of_about_does_not_matter(path):
+    stopped(2, START, noisy_bowl, Recipe(4, 0.1), checkpoint=path, about={"a": 1, "b": 2})
+    assert (
+        minimise(START, noisy_bowl, Recipe(4, 0.1), checkpoint=path, about={"b": 2, "a": 1}).step
+        == 4
+    )
+
+
+def test_an_archive_too_large_to_read_is_not_written(path, monkeypatch):
+    monkeypatch.setattr("refbn.formats.arrays.MAX_ARRAY_BYTES", 2**20)
+    with pytest.raises(InputError, match="too large to read back"):
+        training.save(path, np.ones(2**17))
 
 
 def test_the_tree_can_be_built_from_what_the_file_says(path):

@@ -15,7 +15,7 @@ MAX_DENSE = 2**15  # entries: below this, a sparse product costs more to set up 
 
 class Connections:
     def __init__(self, layer: nn.Linear) -> None:
-        self.weight: Any = sparse.csr_array(layer.weight, dtype=np.float64, copy=True)
+        self.weight: Any = sparse.csr_array(layer.weight.astype(np.float64))  # a copy
         self.weight.sum_duplicates()
         self.weight.eliminate_zeros()
         self.bias = layer.bias
@@ -31,8 +31,10 @@ class Connections:
         place = np.full(self.weight.shape[1], -1)
         place[outputs] = np.arange(len(outputs))
         rows, columns, values = self._leaving(inputs)
-        columns, shape = place[columns], (len(inputs), len(outputs))
-        kept, bias = columns >= 0, None if self.bias is None else self.bias[outputs]
+        columns = place[columns]
+        shape = (len(inputs), len(outputs))
+        kept = columns >= 0
+        bias = None if self.bias is None else self.bias[outputs]
         if shape[0] * shape[1] > MAX_DENSE:
             return nn.Linear(
                 sparse.csc_array((values[kept], (rows[kept], columns[kept])), shape), bias

@@ -14,8 +14,10 @@ from refbn.bayes.rows import MISSING, Rows
 from refbn.emulation.prompt import prompt_mask
 from refbn.emulation.transformer import Weights
 from refbn.errors import InputError
+from refbn.nn.attention import dot_scores
 from refbn.nn.block_tail import block_tail
 from refbn.nn.layer import Array, Output, no_backward
+from refbn.nn.softmax import row_peak
 
 MAX_TOKENS = 4096  # different rows in a trace, or in the prompt of a trained model
 MAX_ATTENDING = 20_000  # tokens that attend to each other in any model: 3 GB for each head's scores
@@ -37,8 +39,9 @@ def merged_forward(
     The context never sees a query, so the queries can share it. Only they are read out, so the
     last block runs for them alone.
     """
-    n_context, n_queries = copies.shape[-1], prompt.shape[-2] - copies.shape[-1]
-    log_copies = np.zeros(prompt.shape[:-1])
+    n_context = copies.shape[-1]
+    n_queries = prompt.shape[-2] - copies.shape[-1]
+    log_copies = np.zeros(prompt.shape[:-1], prompt.dtype)
     with np.errstate(divide="ignore"):
         log_copies[..., :n_context] = np.log(copies)
     bias = log_copies[..., None, None, :]  # the same for every head and query
@@ -52,7 +55,11 @@ def merged_forward(
                 f"limit is {MAX_ATTENDING:,}; give fewer rows"
             )
         mask = prompt_mask(n_context, n_queries, queries_only=q.shape[-2] == n_queries)
-        return nn.attention(q, k, v, mask=mask, bias=bias, scale=weights.scale)
+        if gradients:
+            return nn.attention(q, k, v, mask=mask, bias=bias, scale=weights.scale)
+        scores, _ = dot_scores(q, k, scale=weights.scale)
+        visible = np.where(mask & (bias > -np.inf), scores, -np.inf)
+        return merged_softmax(visible, bias) @ v, no_backward
 
     *earlier, last = weights.blocks
     x, back_in = nn.linear(weights.read_in, prompt)
@@ -72,6 +79,18 @@ def merged_forward(
         return replace(weights, read_in=d_in, blocks=(*d_body.blocks, d_last), read_out=d_out)
 
     return answers, backward if gradients else no_backward
+
+
+def merged_softmax(scores: Array, log_copies: Array) -> Array:
+    """softmax(scores + log_copies), even if the scores are so large that the sum would round.
+
+    Taking a multiple of 4,096 off first is exact for every score near the largest, and leaves
+    ordinary scores as they are.
+    """
+    peak = row_peak(scores)
+    shifted = scores - (peak - np.fmod(peak, 4096))
+    shifted += log_copies
+    return nn.softmax(shifted)[0]
 
 
 def merge(rows: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -16,11 +16,11 @@ What is left writes to few entries of the stream. The others stay zero, so their
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import sparse
 
 from refbn import nn
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import Rows
+from refbn.emulation.editing import stored_numbers
 from refbn.emulation.fast.connections import Connections, Indices
 from refbn.emulation.prompt import marks, prompt_widths, value_meanings
 from refbn.emulation.transformer import Weights
@@ -50,7 +50,9 @@ class Pruned:
 
 class Pruner:
     def __init__(self, weights: Weights, graph: Graph) -> None:
-        self._weights, self._graph, self._sizes = weights, graph, np.array(graph.sizes)
+        self._weights = weights
+        self._graph = graph
+        self._sizes = np.array(graph.sizes)
         self._token = Layout("prompt", **prompt_widths(graph, weights.reads_parents))
         self._prunable = is_prunable(weights)
         if self._prunable:
@@ -64,7 +66,8 @@ class Pruner:
             self._find_what_always_matters(first)
 
     def prune(self, target: str) -> Pruned:
-        flag, marked = self._token.slices["flag"].start, marks(self._graph, self._token, target)
+        flag = self._token.slices["flag"].start
+        marked = marks(self._graph, self._token, target)
         if not self._prunable:
             rest = np.zeros((2, self._token.width))
             rest[:, marked] = rest[1, flag] = 1
@@ -94,9 +97,11 @@ class Pruner:
         """The weights for tokens with only these entries, and a block 1 with only these units."""
         written = self._read_in.reach(entries) | self._down.reach(units)
         inner = [block.follow(written) for block in self._later]
-        stream, first = np.flatnonzero(written), self._weights.blocks[0].feed_forward
+        stream = np.flatnonzero(written)
+        first = self._weights.blocks[0].feed_forward
         up, down = self._up.between(stream, units), self._down.between(units, stream)
-        into, out = nn.Linear(np.zeros((len(stream), 0))), nn.Linear(np.zeros((0, len(stream))))
+        into = nn.Linear(np.zeros((len(stream), 0)))
+        out = nn.Linear(np.zeros((0, len(stream))))
         silent = nn.Block(nn.MultiHead(into, into, into, out), replace(first, up=up, down=down))
         later = [block.cut(stream, *kept) for block, kept in zip(self._later, inner, strict=True)]
         return replace(
@@ -109,7 +114,8 @@ class Pruner:
     def _find_readers(self) -> None:
         """Which variable each unit reads. Variables that share a unit have no term of their own."""
         wires = self._drive.weight[: len(self._variable)].tocoo()
-        variable, unit = self._variable[wires.row], wires.col
+        variable = self._variable[wires.row]
+        unit = wires.col
         self._reads = np.full(wires.shape[1], NO_VARIABLE)
         self._reads[unit] = variable
         shared = np.isin(unit, unit[self._reads[unit] != variable])
@@ -119,7 +125,8 @@ class Pruner:
 
     def _find_what_always_matters(self, first: nn.FeedForward) -> None:
         """Run the block with no target, on a row and on a query: blank, and with each one value."""
-        activation, n_values = ACTIVATIONS[first.activation], len(self._variable)
+        activation = ACTIVATIONS[first.activation]
+        n_values = len(self._variable)
         blank = np.zeros((2, self._token.width))
         blank[1, self._token.slices["flag"]] = 1
         hidden, _ = nn.linear(first.up, nn.linear(self._weights.read_in, blank)[0])
@@ -141,7 +148,8 @@ class BlockPruner:
         self._query, self._key = Connections(heads.query), Connections(heads.key)
         self._value, self._out = Connections(heads.value), Connections(heads.out)
         self._up, self._down = Connections(feed.up), Connections(feed.down)
-        self._n_heads, self._n_key_heads = heads.n_heads, heads.n_key_heads or heads.n_heads
+        self._n_heads = heads.n_heads
+        self._n_key_heads = heads.n_key_heads or heads.n_heads
 
     def follow(self, written: Mask) -> tuple[Mask, Mask, Indices]:
         """Add to `written` the entries of the stream that the block can write, given those so far.
@@ -174,7 +182,7 @@ def is_prunable(weights: Weights) -> bool:
     """Block 1 is silent, and no norm or default scale depends on a width, which pruning changes."""
 
     def is_zero(array: Array | None) -> bool:
-        return array is None or not sparse.coo_array(array).data.any()
+        return array is None or not stored_numbers(array).any()
 
     extras = [(p.attention_norm, p.feed_forward_norm, p.cross) for p in weights.blocks]
     if len(weights.blocks) < 2 or weights.scale is None or any(map(any, extras)):

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from refbn import nn
 from refbn.bayes.rows import MISSING, Rows
+from refbn.emulation.fast.merging import merged_softmax
 from refbn.emulation.fast.pruning import NO_VARIABLE, Pruned
 from refbn.emulation.prompt import value_meanings
 from refbn.nn.activations import ACTIVATIONS
@@ -38,7 +39,9 @@ def tabulated_forward(pruned: Pruned, context: Rows, copies: Array, queries: Row
     """Equal to merged_forward on pruned.encode(context, queries).  -> (Q, K)"""
     weights, (first, last) = pruned.weights, pruned.weights.blocks
     table = token_table(pruned)
-    n_parts, n_tokens, log_copies = len(table), len(context), np.log(copies)
+    n_parts = len(table)
+    n_tokens = len(context)
+    log_copies = np.log(np.append(copies, 1))  # the query is one copy of itself
     row_of_state_0 = np.cumsum(pruned.sizes + 1) - pruned.sizes + 1
     rows = np.column_stack([np.zeros(n_tokens, int), context + row_of_state_0])  # (U, 1 + columns)
     starts = np.arange(n_tokens + 1) * rows.shape[1]
@@ -50,15 +53,16 @@ def tabulated_forward(pruned: Pruned, context: Rows, copies: Array, queries: Row
         all_scores, _ = dot_scores(q, k, scale=weights.scale)  # (H, Q, L + Q)
         step = max(1, SCORES_AT_ONCE // max(n_tokens, 1))
         for head in range(len(q)):
-            on_table, on_itself = (
-                all_scores[head, :, :n_parts],
-                all_scores[head, :, n_parts:].diagonal(),
-            )
-            by_part, own = np.empty(on_table.shape), np.empty((len(queries), 1))
+            on_table = all_scores[head, :, :n_parts]
+            on_itself = all_scores[head, :, n_parts:].diagonal()
+            by_part = np.empty(on_table.shape)
+            own = np.empty((len(queries), 1))
             for some in (slice(start, start + step) for start in range(0, len(queries), step)):
-                on_context = sum(on_table[some].take(row, axis=1) for row in rows.T) + log_copies
-                attention, _ = nn.softmax(np.column_stack([on_context, on_itself[some]]))
-                by_part[some], own[some] = attention[:, :-1] @ parts, attention[:, -1:]
+                on_context = sum(on_table[some].take(row, axis=1) for row in rows.T)
+                scores = np.column_stack([on_context, on_itself[some]])
+                attention = merged_softmax(scores, log_copies)
+                by_part[some] = attention[:, :-1] @ parts
+                own[some] = attention[:, -1:]
             y[head] = by_part @ v[head, :n_parts] + own * v[head, n_parts:]
         return y, no_backward
 
@@ -74,15 +78,15 @@ def token_table(pruned: Pruned) -> Array:
     variable, state = value_meanings((pruned.sizes + 1).tolist())
     cells = np.full((1 + len(variable), len(pruned.sizes)), MISSING)
     cells[1 + np.arange(len(variable)), variable] = state - 1
-    variable, blank = np.append(NO_VARIABLE, variable), pruned.encode(cells[:1], cells[:0])
+    variable = np.append(NO_VARIABLE, variable)
+    blank = pruned.encode(cells[:1], cells[:0])
     table = np.empty((len(cells), read_in.weight.shape[1]))
     for start in range(0, len(cells), TABLE_ROWS_AT_ONCE):
         some = slice(start, start + TABLE_ROWS_AT_ONCE)
         prompt = pruned.encode(cells[some], cells[:0])
         hidden, _ = nn.linear(feed.up, nn.linear(read_in, prompt)[0])
-        active = ACTIVATIONS[feed.activation](hidden)[0] * (
-            variable[some, None] == pruned.unit_reads
-        )
+        is_own_unit = variable[some, None] == pruned.unit_reads
+        active = ACTIVATIONS[feed.activation](hidden)[0] * is_own_unit
         table[some] = (prompt - blank) @ read_in.weight + active @ feed.down.weight
     table[0] += nn.linear(read_in, blank[0])[0] + (0 if feed.down.bias is None else feed.down.bias)
     return table

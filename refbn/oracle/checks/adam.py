@@ -69,14 +69,12 @@ def check_adam(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[
 
     def expect(c: Case, gradients: bool) -> dict[str, Expected]:
         p, m, v = _step(c).values()
-        u, w, t, b1, b2, g = (
-            precision.u,
-            precision.w,
-            c["step"],
-            c["beta1"],
-            c["beta2"],
-            abs(c["gradient"]),
-        )
+        u = precision.u
+        w = precision.w
+        t = c["step"]
+        b1 = c["beta1"]
+        b2 = c["beta2"]
+        g = abs(c["gradient"])
         # 1 - beta and 1 - beta^t cancel, so rounding beta itself costs more than it seems to.
         e_m = (3 * u + 2 * w) * (abs(c["mean"]) + g) + 2 * precision.eta
         e_v = (4 * u + 2 * w) * v + 2 * w * (g * g + c["square"]) + 3 * precision.eta

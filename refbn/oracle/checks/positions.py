@@ -29,10 +29,8 @@ def check_sinusoids(
 
     Sines and cosines alternate or, with interleaved=False, all the sines come first.
     """
-    precision, names = (
-        precision_of(dtype),
-        keyword_for(fn, ["positions", "width"], base=("base", "theta")),
-    )
+    precision = precision_of(dtype)
+    names = keyword_for(fn, ["positions", "width"], base=("base", "theta"))
 
     def build(pick: Picker) -> Case:
         positions, options, regimes = _positions(pick, names)
@@ -78,10 +76,8 @@ def check_rotary(
 
     Pairs are side by side or, with interleaved=False, half a width apart.
     """
-    precision, names = (
-        precision_of(dtype),
-        keyword_for(fn, ["x", "positions"], base=("base", "theta")),
-    )
+    precision = precision_of(dtype)
+    names = keyword_for(fn, ["x", "positions"], base=("base", "theta"))
 
     def build(pick: Picker) -> Case:
         positions, options, regimes = _positions(pick, names)

@@ -55,7 +55,8 @@ def tokens():
         for number, (name, entries) in enumerate(slices):
             places += [len(labels) + i + 0.9 * number for i in range(len(entries))]
             labels += ["wet = yes", "wet = no"] if name in ("label", "answer") else entries
-            axes.text(np.mean(places[-len(entries) :]), -0.8, name, ha="center", weight="bold")
+            heading = name.replace("_", "_\n")
+            axes.text(np.mean(places[-len(entries) :]), -0.8, heading, ha="center", weight="bold")
         for (row, column), value in np.ndenumerate(matrix):
             colour = "#edeff3" if value == 0 else BLUE if value > 0 else ORANGE
             axes.bar(places[column], 0.9, 0.9 + 0.3 * (value < 0), row - 0.45, color=colour)
@@ -63,7 +64,7 @@ def tokens():
                 text = f"{value:.2g}".replace("0.5", "½")
                 axes.text(places[column], row, text, ha="center", va="center", color="w", size=7.5)
         axes.set_xticks(places, labels, rotation=90)
-        axes.set(xlim=(-0.6, places[-1] + 0.6), ylim=(8.6, -1.4), frame_on=False)
+        axes.set(xlim=(-0.6, places[-1] + 0.6), ylim=(8.6, -1.8), frame_on=False)
         axes.set_title(title, loc="left")
         axes.tick_params(length=0)
     panels[0].set_yticks(range(9), [*(f"row {i + 1}" for i in range(8)), "query"])

@@ -34,7 +34,7 @@ class Description:
     no_match: str = ""  # what to expect when no row matches the query
     caveat: str = ""  # which holds for every answer
     meanings: Mapping[str, Meaning] = field(default_factory=dict)  # besides PROMPT_MEANINGS
-    notes: Mapping[str, str] = field(default_factory=dict)  # on matrices, such as "2 query"
+    notes: Mapping[str, str] = field(default_factory=dict)  # on "all" matrices, or one: "2 query"
     sharpness: float | None = None  # None if the weights have no such setting
 
 

@@ -154,6 +154,7 @@ MEANINGS = {
     "target_missing": Meaning("A gate: this is the target, and the row lacks it.", "variable"),
 }
 NOTES = {
+    "all": "Block 1's attention and block 2's feed-forward are all zeros, and are not listed.",
     "read-in": "It copies the prompt into the stream.",
     "1 up": "Each unit is a logic gate. The -1s from target to not_parent are the graph's edges.",
     "1 down": "The not_parent gates subtract their values. The others write the vote.",

@@ -135,6 +135,7 @@ class Paper(Blueprint):
 
 MEANINGS = {"not_family": Meaning("A gate: this value is on, and is not one to keep.", "value")}
 NOTES = {
+    "all": "Block 1's attention and block 2's feed-forward are all zeros, and are not listed.",
     "read-in": "It copies the values, and widens the target and the flag.",
     "1 up": "The -2s spare the target and its parents: they are the graph's edges.",
     "1 down": "Each unit that fired subtracts its value.",

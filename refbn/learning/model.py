@@ -67,6 +67,10 @@ class Trained(Design):
                 ", as it has learned to. The weight that it gives itself can act as a prior."
             ),
             answer="The answer is read from the query's stream, and normalised.",
+            notes={
+                "all": "Training found these, so the stream's entries have no names. The gains of "
+                "any norms are not shown."
+            },
             caveat="Nothing is proven for a trained model, which aims at the truth, not the MLE.",
         )
 

@@ -38,10 +38,11 @@ def explore_page(
         **page_numbers(model, start, sharpness, rows, truth, progress),
         "graph": draw_graph(start.graph),
         "about": f"The prompt is {describe_rows(rows)} {origin}. {start.description.origin}",
-        "trained": start.description.sharpness is None,
+        "sliderIsFactor": start.description.sharpness is None,
         "counting": wording.counting(start),
         "words": {
             "answer": start.description.answer,
+            "weights": start.description.notes.get("all", ""),
             "distance": wording.DISTANCE,
             "filled": wording.FILLED,
         },

@@ -14,7 +14,7 @@ function currentView() {
 
 function draw() {
   const view = currentView();
-  const label = `${data.trained ? "× " : ""}${data.sharpnesses[view.position]}`;
+  const label = `${data.sliderIsFactor ? "× " : ""}${data.sharpnesses[view.position]}`;
   byId("sharpness-value").textContent = label;
   byId("sharpness").setAttribute("aria-valuetext", label);
   drawAttention(view);
@@ -53,13 +53,11 @@ function start() {
   fill(byId("matrix"), {}, options(data.matrices.map(({ title }) => title)));
   byId("matrix").selectedIndex = 1;
   Object.assign(byId("sharpness"), { max: data.sharpnesses.length - 1, value: position });
-  if (data.trained) {
+  if (data.sliderIsFactor) {
     byId("slider-name").textContent = `Sharpness: block ${data.blocks}'s scores, as trained,`;
     byId("slider-end").textContent = "takes only the best";
   }
-  byId("weights-note").textContent = data.trained
-    ? "Training found these, so the stream's entries have no names. The gains of any norms are not shown."
-    : "Block 1's attention and block 2's feed-forward are all zeros, and are not listed.";
+  byId("weights-note").textContent = data.words.weights;
 
   byId("controls").addEventListener("submit", (event) => event.preventDefault());
   byId("target").addEventListener("input", (event) => chooseTarget(event.target.selectedIndex));

@@ -34,7 +34,7 @@ function drawMatrix(holder, number, down, across, what) {
   // One path for each colour keeps a matrix of many thousand cells quick to draw.
   const largest = rows.reduce((most, [, values]) => Math.max(most, ...values.map(Math.abs)), 0);
   // A construction is mostly 0s and 1s, which its sharpness must not outshine.
-  const fullColour = data.trained ? largest : 1;
+  const fullColour = data.sliderIsFactor ? largest : 1;
   const inset = cell > 6 ? 1 : 0;
   const paths = new Map();
   rows.forEach(([columns, values], row) => columns.forEach((column, i) => {

@@ -121,3 +121,9 @@ def test_the_command_writes_one_table_from_many_chunks(run):
     asia = refbn.load_network("asia")
     columns = refbn.to_columns(asia.graph, refbn.sample(asia, 20, rng=0))
     assert {name: list(cells) for name, *cells in written.T} == columns
+
+
+@pytest.mark.parametrize(("n", "message"), [(-1, "whole number"), (10**11 // 8 + 1, "too many")])
+def test_a_stream_is_refused_before_its_first_row(n, message):
+    with pytest.raises(InputError, match=message):
+        streaming.sample_in_chunks(refbn.load_network("asia"), n, np.random.default_rng(0))

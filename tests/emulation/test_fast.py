@@ -86,12 +86,76 @@ def test_huge_scores_do_not_swallow_the_counts(factor, min_gain):
 
 
 def test_padding_with_a_huge_score_changes_nothing():
-    model = refbn.construct(refbn.load_graph("[A][B|A]"), prior=1, sharpness=1)
-    prompt = encode(model.graph, np.array([[0, 0], [1, 0], [1, 1]]), np.array([[0, 0]]), "B")
-    prompt[0, 0] = 1e18
-    copies = np.array([0, 3, 1])
-    padded, _ = merged_forward(model.weights, prompt, copies, gradients=False)
-    assert padded == pytest.approx(merged_forward(model.weights, prompt[1:], copies[1:])[0])
+    model = refbn.construct(refbn.load_graph("[A][B|A]"), prior=1)
+    key = model.weights.blocks[1].attention.key.weight.toarray()
+    key[1, 0] = 1e18  # the query, with A = 0, gives this score to a row with A = 1
+    weights = model.with_weights({"blocks.1.attention.key.weight": key}).weights
+    prompt = encode(model.graph, np.array([[1, 0], [0, 0], [0, 1]]), np.array([[0, 0]]), "B")
+    answer, _ = merged_forward(weights, prompt, np.array([0, 4, 1]), gradients=False)
+    assert answer[0] == pytest.approx([5 / 7, 2 / 7])
+
+
+def test_a_wire_that_is_stored_in_two_parts():
+    parts = sparse.csr_array(([1.0, 2.0, 0.0], [1, 1, 2], [0, 3]), shape=(1, 3))
+    layer = connections.Connections(nn.Linear(parts))
+    assert layer.between(np.array([0]), np.arange(3)).weight.tolist() == [[0, 3, 0]]
+    assert layer.reach(np.array([0])).tolist() == [False, True, False]
+    assert parts.nnz == 3  # the user's array is left as it was
+
+
+def with_last_attention(model, **changes):
+    first, last = model.weights.blocks
+    last = replace(last, attention=replace(last.attention, **changes))
+    return model.with_weights(replace(model.weights, blocks=(first, last)))
+
+
+def gate_that_is_on_while_a_variable_is_missing(model):
+    bias = model.weights.blocks[0].feed_forward.up.bias.copy()
+    bias[-3] = 1
+    return model.with_weights({"blocks.0.feed_forward.up.bias": bias})
+
+
+def last_feed_forward_that_writes_to_an_idle_entry(model):
+    arrays = nn.named_arrays(model.weights)
+    idle, answer = model.slices["target"].start, model.slices["answer"].start
+    wires = {
+        "blocks.1.feed_forward.up.weight": (answer, 0),
+        "blocks.1.feed_forward.down.weight": (0, idle),
+        "read_out.weight": (idle, 0),
+    }
+    changed = {name: arrays[name].toarray() for name in wires}
+    for name, entry in wires.items():
+        changed[name][entry] = 1
+    return model.with_weights(changed)
+
+
+def two_heads_that_use_different_entries(model):
+    return with_last_attention(refbn.construct(model.graph, kind="paper", sharpness=1), n_heads=2)
+
+
+def bias_on(name):
+    def edit(model):
+        layer = getattr(model.weights.blocks[1].attention, name)
+        bias = np.linspace(1, 2, layer.weight.shape[1])
+        return with_last_attention(model, **{name: replace(layer, bias=bias)})
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        gate_that_is_on_while_a_variable_is_missing,
+        last_feed_forward_that_writes_to_an_idle_entry,
+        two_heads_that_use_different_entries,
+        bias_on("key"),
+        bias_on("value"),
+    ],
+)
+def test_edits_that_chance_seldom_makes(edit):
+    model = edit(refbn.construct(refbn.load_graph("[A][B][C|B]"), prior=1, sharpness=1))
+    for seed in range(4):
+        assert_fast_equals_plain(model, seed)
 
 
 def test_an_edit_in_place_is_seen_by_the_next_call():

@@ -11,6 +11,7 @@ from refbn.bayes.tables import as_distribution
 from refbn.emulation import generation
 from refbn.emulation.comparison import compare
 from refbn.emulation.fast import Predictor
+from refbn.emulation.general import General
 from tests.independent import fit_p_value
 from tests.strategies import datasets, graphs, seeds
 
@@ -195,3 +196,27 @@ def test_the_papers_construction_is_uniform_with_no_rows():
     with pytest.warns(refbn.InputNotice, match="uniform if zero"):
         emulated = refbn.emulate(refbn.construct(refbn.load_graph("[A]"), kind="paper"), [])
     assert emulated.tables["A"].tolist() == [0.5, 0.5]
+
+
+def test_one_configuration_outside_its_bound_fails_its_variable(monkeypatch):
+    model = refbn.construct(refbn.load_graph("[A][B|A]"), sharpness=1)
+    monkeypatch.setattr(General, "bound", lambda self, name, n_rows, matches: 1.0 * (matches > 1))
+    _, b = compare(model, np.array([[0, 0], [0, 0], [1, 1]]), None).variables
+    assert not b.within_bound
+
+
+@pytest.mark.filterwarnings("ignore:.*not a distribution")
+def test_what_the_paper_does_not_promise_is_not_compared():
+    model = refbn.construct(refbn.load_graph("[A][B|A]"), kind="paper")
+    found = compare(model, np.array([[0, 0]]), None)
+    assert (found.unpromised, found.variables[1].tv_to_mle) == (1, pytest.approx(0, abs=1e-12))
+
+
+@pytest.mark.parametrize("answer", [[0, 0], [np.inf, 0.5]])
+def test_one_answer_with_nothing_to_normalise_is_refused_among_good_ones(answer):
+    model = refbn.construct(refbn.load_graph("[A]"), kind="paper").with_weights({})
+    with (
+        mock.patch.object(Predictor, "predict", return_value=np.array([[0.2, 0.2], answer])),
+        pytest.raises(refbn.InputError, match=f"gives .{float(answer[0])}"),
+    ):
+        refbn.generate(model, [], 2, rng=0)

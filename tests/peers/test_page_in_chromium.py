@@ -118,7 +118,7 @@ def test_the_keyboard_alone_turns_averaging_into_counting(visit):
         page.keyboard.press("Tab")
     for key in ["ArrowDown"] * 18 + ["ArrowRight"]:
         page.keyboard.press(key)
-    assert page.text_content("#weights .reading") == "target: tub → erase: asia = no is -1"
+    assert page.text_content("#weights .reading") == "target: tub → not_parent: asia = no is -1"
 
 
 def test_the_pointer_chooses_a_target_and_reads_a_cell(visit):

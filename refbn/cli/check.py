@@ -10,8 +10,8 @@ from refbn.cli.terminal import progress_line
 from refbn.errors import InputError
 
 KINDS = (
-    *("attention", "softmax", "multi-head", "sinusoids", "rotary", "layer-norm", "rms-norm"),
-    *("adam", "gradient", "sampler", "fitter", "predictor"),
+    *("attention", "packed-attention", "paged-attention", "softmax", "multi-head", "sinusoids"),
+    *("rotary", "layer-norm", "rms-norm", "adam", "gradient", "sampler", "fitter", "predictor"),
 )
 
 

@@ -13,21 +13,27 @@ from refbn.oracle.checks.softmax import check_softmax
 from refbn.oracle.kind import Case
 from refbn.oracle.loading import load
 from refbn.oracle.outcome import CheckFailed, Report
-from refbn.oracle.sdpa.check import check_attention
-from refbn.oracle.sdpa.reference import attention
+from refbn.oracle.sdpa.assertion import assert_attention
+from refbn.oracle.sdpa.check import check_attention, check_packed_attention, check_paged_attention
+from refbn.oracle.sdpa.reference import attention, attention_with_lse
+from refbn.oracle.sdpa.serving import packed_attention, paged_attention
 from refbn.oracle.vectors import judge_vectors, write_vectors
 
 __all__ = [
     "Case",
     "CheckFailed",
     "Report",
+    "assert_attention",
     "attention",
+    "attention_with_lse",
     "check_adam",
     "check_attention",
     "check_fitter",
     "check_gradient",
     "check_layer_norm",
     "check_multi_head",
+    "check_packed_attention",
+    "check_paged_attention",
     "check_predictor",
     "check_rms_norm",
     "check_rotary",
@@ -38,6 +44,8 @@ __all__ = [
     "from_torch",
     "judge_vectors",
     "load",
+    "packed_attention",
+    "paged_attention",
     "strategies",
     "write_vectors",
 ]

@@ -7,7 +7,7 @@ imported until one is called.
 import importlib
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -16,9 +16,15 @@ import numpy as np
 from refbn.errors import InputError
 from refbn.nn.layer import Array
 
+UPSTREAM = ("d_out", "d_lse")
+
 
 class ChangedInput(Exception):
     """The function wrote to the argument that this names."""
+
+
+class Overwritten(Exception):
+    """The result that this names changed after the function had returned it."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class Adapter:
     device: str = "cpu"
     dtype: str | None = None  # of floats; a check sets it, since float32 may stand for bfloat16
     gradients: bool = True
+    outputs: int = 1  # how many of the returned values take an upstream gradient
+    out_dtypes: set[str] = field(default_factory=set, compare=False, repr=False)  # seen so far
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments: dict[Any, Any] = dict(enumerate(args))
@@ -53,7 +61,7 @@ def from_jax(function: Callable[..., Any], *, device: str = "cpu") -> Adapter:
     return Adapter(function, "jax", str(device))
 
 
-def prepared(adapter: Adapter, dtype: str, gradients: bool) -> Adapter:
+def prepared(adapter: Adapter, dtype: str, gradients: bool, outputs: int = 1) -> Adapter:
     """The adapter for one check. A missing library or device is no fault of the function's."""
     try:
         library = importlib.import_module(adapter.library)
@@ -64,13 +72,30 @@ def prepared(adapter: Adapter, dtype: str, gradients: bool) -> Adapter:
     except Exception as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"cannot use {adapter.library} on {adapter.device!r}: {cause}") from None
-    return replace(adapter, dtype=dtype, gradients=gradients)
+    return replace(adapter, dtype=dtype, gradients=gradients, outputs=outputs, out_dtypes=set())
 
 
 def is_jax_array(returned: Any) -> bool:
     """Of a function's result, or the first of several."""
-    first = returned[0] if isinstance(returned, tuple) and returned else returned
-    return "jax" in sys.modules and isinstance(first, sys.modules["jax"].Array)
+    return "jax" in sys.modules and isinstance(first_of(returned), sys.modules["jax"].Array)
+
+
+def first_of(returned: Any) -> Any:
+    return returned[0] if isinstance(returned, tuple) and returned else returned
+
+
+def dtype_name(array: Any) -> str:
+    """The same name for a dtype in every library."""
+    return str(getattr(array, "dtype", "float64")).removeprefix("torch.")
+
+
+def to_numpy(array: Any) -> Array:
+    """Any library's array, from any device, with floats in float64."""
+    if "torch" in sys.modules and sys.modules["torch"].is_tensor(array):
+        array = array.detach().cpu()
+        array = array.double() if array.is_floating_point() else array
+    found = np.asarray(array)
+    return found.astype(np.float64, copy=False) if "float" in found.dtype.name else found
 
 
 def _run_torch(adapter: Adapter, arguments: dict[Any, Any], floats: list[Any]) -> Any:
@@ -93,31 +118,41 @@ def _run_torch(adapter: Adapter, arguments: dict[Any, Any], floats: list[Any]) -
     def array(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return tuple(map(array, value))
-        return value.detach().cpu().double().numpy() if torch.is_tensor(value) else value
+        return to_numpy(value).astype(np.float64) if torch.is_tensor(value) else value
 
-    tensors = {
-        key: tensor(value) for key, value in arguments.items() if isinstance(value, np.ndarray)
-    }
+    def require_unchanged(now: dict[Any, Any], before: dict[Any, Any]) -> None:
+        for key, value in now.items():
+            old = before[key]
+            if not (value.equal(old) or ((value == old) | (value.isnan() & old.isnan())).all()):
+                raise ChangedInput(key)
+
+    tensors = {key: tensor(x) for key, x in arguments.items() if isinstance(x, np.ndarray)}
     before = {key: value.clone() for key, value in tensors.items()}
     leaves = [tensors[key].requires_grad_(adapter.gradients) for key in floats]
     returned = adapter.call({**arguments, **tensors})
-    for key, value in tensors.items():
-        if not torch.equal(value, before[key]):
-            raise ChangedInput(key)
-    out = returned[0] if isinstance(returned, tuple | list) else returned
-    if not (adapter.gradients and torch.is_tensor(out) and out.requires_grad):
+    require_unchanged(tensors, before)
+    outputs = _outputs(adapter, returned)
+    if not (adapter.gradients and torch.is_tensor(outputs[0]) and outputs[0].requires_grad):
         return array(returned)
 
-    def backward(d_out: Array) -> Any:
-        upstream = tensor(d_out).to(out.dtype)
-        found = torch.autograd.grad(out, leaves, upstream, retain_graph=True, allow_unused=True)
+    results = array(outputs)
+
+    def backward(*upstream: Array) -> Any:
+        if not np.array_equal(array(outputs[0]), results[0], equal_nan=True):
+            raise Overwritten("out")
+        given = zip(UPSTREAM, outputs, upstream, strict=False)
+        used = {name: (y, tensor(dy).to(y.dtype)) for name, y, dy in given if y.requires_grad}
+        copies = {name: dy.clone() for name, (_, dy) in used.items()}
+        ys, dys = zip(*used.values(), strict=True)
+        found = torch.autograd.grad(ys, leaves, dys, retain_graph=True, allow_unused=True)
+        require_unchanged(tensors | dict(zip(used, dys, strict=True)), before | copies)
         # An unused input has a gradient of zero. An unused option, such as a bias, is a constant.
         return tuple(
             np.zeros(arguments[key].shape) if grad is None and isinstance(key, int) else array(grad)
             for key, grad in zip(floats, found, strict=True)
         )
 
-    return array(out), backward
+    return results if len(results) > 1 else results[0], backward
 
 
 def _run_jax(adapter: Adapter, arguments: dict[Any, Any], floats: list[Any]) -> Any:
@@ -137,19 +172,29 @@ def _run_jax(adapter: Adapter, arguments: dict[Any, Any], floats: list[Any]) -> 
     with jax.enable_x64(wide):  # JAX would quietly turn float64 into float32
         placed = {key: put(value) for key, value in arguments.items()}
         if not (adapter.gradients and floats):
-            return array(adapter.call(placed))
+            _outputs(adapter, returned := adapter.call(placed))
+            return array(returned)
 
         def of_floats(*leaves: Any) -> Any:
-            returned = adapter.call({**placed, **dict(zip(floats, leaves, strict=True))})
-            return returned[0] if isinstance(returned, tuple | list) else returned
+            return _outputs(adapter, adapter.call(placed | dict(zip(floats, leaves, strict=True))))
 
-        out, pull_back = jax.vjp(of_floats, *(placed[key] for key in floats))
+        outputs, pull_back = jax.vjp(of_floats, *(placed[key] for key in floats))
 
-    def backward(d_out: Array) -> Any:
+    def backward(*upstream: Array) -> Any:
+        given = [*upstream, *(np.zeros(y.shape) for y in outputs[len(upstream) :])]
         with jax.enable_x64(wide):
-            return array(pull_back(put(d_out).astype(out.dtype)))
+            dys = tuple(put(dy).astype(y.dtype) for y, dy in zip(outputs, given, strict=True))
+            return array(pull_back(dys))
 
-    return array(out), backward
+    return array(outputs if len(outputs) > 1 else outputs[0]), backward
+
+
+def _outputs(adapter: Adapter, returned: Any) -> tuple[Any, ...]:
+    """Those of the returned values that take an upstream gradient."""
+    several = isinstance(returned, tuple | list) and returned
+    outputs = tuple(returned[: adapter.outputs]) if several else (returned,)
+    adapter.out_dtypes.add(dtype_name(outputs[0]))
+    return outputs
 
 
 def _jax_device(jax: ModuleType, name: str) -> Any:

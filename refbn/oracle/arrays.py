@@ -38,7 +38,7 @@ def stored(array: Array, layout: str) -> Array:
         view = wide[..., width:] if layout == "sliced" else wide[..., ::2]
         view[...] = array
         return view
-    return array.copy()
+    return np.array(array, order="C")
 
 
 def as_if_contiguous(array: Array) -> Array:

@@ -8,31 +8,43 @@ strategy draws them from Hypothesis. Shrinking moves them to the front, and a re
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from refbn.errors import InputError
 
 Value = TypeVar("Value")
+Recipe: TypeAlias = Mapping[str, Any]  # a value for some of the choices
+Choose: TypeAlias = Callable[[str, Sequence[Any], Sequence[Any]], Any]  # (name, values, usual ones)
+
 SEEDS = range(1000)
 # The choices that decide the shapes of arrays.
-SIZES = {"batch", "heads", "keys", "queries", "length", "lengths", "shape"}
-SIZES |= {"width", "widths", "head width", "value width", "form"}
+SIZES = {"batch", "heads", "keys", "queries", "length", "lengths", "shape", "sequences"}
+SIZES |= {"width", "widths", "head width", "value width", "form", "page size"}
+SIZES |= {f"{name} shares axis {axis}" for name in ("mask", "bias") for axis in range(4)}
 
 
 class Picker:
-    def __init__(self, choose: Callable[[str, Sequence[Any]], Any]) -> None:
-        self._choose = choose
+    def __init__(
+        self, choose: Choose, follow: Callable[[Sequence[Recipe]], None] = lambda plan: None
+    ) -> None:
+        """follow(plan) lets a check take the next of some recipes for the choices to come."""
+        self._choose, self.follow = choose, follow
         self.made: dict[str, Any] = {}
         self.offered: dict[str, Sequence[Any]] = {}
+        self.ruled_out = False  # whoever builds the case says so
 
-    def __call__(self, name: str, values: Sequence[Value]) -> Value:
-        """One of the values. Listing a value twice makes it twice as common."""
+    def __call__(self, name: str, values: Sequence[Value], usual: Sequence[Value] = ()) -> Value:
+        """One of the values. Listing a value twice makes it twice as common.
+
+        If some are `usual`, the others come up only in a plan, a replay or shrinking.
+        """
         if not values:
             raise InputError(f"the settings leave no choice of {name}")
         if name not in self.made:
-            self.made[name], self.offered[name] = self._choose(name, values), values
+            self.made[name] = self._choose(name, values, usual or values)
+            self.offered[name] = values
         chosen: Value = self.made[name]
         return chosen
 
@@ -45,41 +57,59 @@ class Picker:
         return {name: value for name, value in self.made.items() if value != self.offered[name][0]}
 
 
-def with_current_names(recipe: Mapping[str, Any]) -> dict[str, Any]:
+def with_current_names(recipe: Recipe) -> dict[str, Any]:
     """Users keep replays in their tests, so a choice still answers to its released name."""
     renamed = {"shift" if name == "level" else name: value for name, value in recipe.items()}
     return renamed | ({"scores": "shifted"} if renamed.get("scores") == "level" else {})
 
 
-def replay(recipe: Mapping[str, Any]) -> Picker:
-    def choose(name: str, values: Sequence[Any]) -> Any:
+def replay(recipe: Recipe) -> Picker:
+    def choose(name: str, values: Sequence[Any], _: Sequence[Any]) -> Any:
         return recipe[name] if name in recipe and recipe[name] in values else values[0]
 
     return Picker(choose)
 
 
 def generate_choices(
-    rng: np.random.Generator, recipe: Mapping[str, Any] | None = None, per_shape: int = 1
+    rng: np.random.Generator,
+    recipe: Recipe | None = None,
+    per_shape: int = 1,
+    first_shapes: Sequence[Recipe] = (),
 ) -> Iterator[Picker]:
-    """The simplest case, and then cases without end. A recipe holds some choices fixed."""
+    """The simplest case, and then cases without end. A recipe holds some choices fixed.
+
+    If cases share their shapes there will be few shapes, so the first are not left to chance.
+    """
     fixed = dict(recipe or {})
+    planned: dict[str, Any] = {}
     unused: dict[tuple[str, int], list[int]] = {}  # of each list, until it is shuffled again
 
-    def choose(name: str, values: Sequence[Any]) -> Any:
-        if name in fixed and fixed[name] in values:
-            return fixed[name]
+    def in_turn(name: str, values: Sequence[Value]) -> Value:
         waiting = unused.setdefault((name, len(values)), [])
         if not waiting:
             waiting += rng.permutation(len(values)).tolist()
-        value = values[waiting.pop()]
+        return values[waiting.pop()]
+
+    def follow(plan: Sequence[Recipe]) -> None:
+        planned.update(in_turn(f"plan of {fixed.get('form')}", plan))
+
+    def choose(name: str, values: Sequence[Any], usual: Sequence[Any]) -> Any:
+        for given in (fixed, planned):
+            if name in given and given[name] in values:
+                return given[name]
+        value = in_turn(name, usual)
         if name in SIZES:
             fixed[name] = value
         return value
 
     yield replay(fixed)
-    while True:
-        fixed = dict(recipe or {})
-        yield from (Picker(choose) for _ in range(per_shape))
+    for shape in itertools.chain(first_shapes if per_shape > 1 else (), itertools.repeat({})):
+        fixed, served = {**shape, **(recipe or {})}, 0
+        for _ in range(2 * per_shape - 1):
+            planned.clear()
+            yield (picker := Picker(choose, follow))
+            if (served := served + (not picker.ruled_out)) == per_shape:
+                break
 
 
 def shrink(failing: Picker, fails: Callable[[Picker], bool], go_on: Callable[[], bool]) -> Picker:

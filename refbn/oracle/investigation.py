@@ -1,78 +1,149 @@
-"""After a failure: find the smallest one, and more cases to tell its possible causes apart."""
+"""After a failure: find the smallest one, and run the experiments that tell its causes apart."""
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from refbn.oracle.choices import Picker, generate_choices, shrink
-from refbn.oracle.judging import Subject, Verdict, bound_share, judge
-from refbn.oracle.kind import Case, Expected, Kind
+from refbn.errors import InputError
+from refbn.oracle.calling import Subject, call
+from refbn.oracle.choices import Picker, Recipe, generate_choices, replay, shrink
+from refbn.oracle.diagnosis import PATIENCE
+from refbn.oracle.judging import Verdict, error_share, judge
+from refbn.oracle.kind import Case, Kind
 from refbn.randomness import generator
 
-Build: TypeAlias = Callable[[Picker], Case | None]
-PATIENCE = 20  # seconds for each step of explaining; reached only by code that compiles per shape
+CONFIRMING_CASES = 60  # that another setting must pass before it is suggested
 
 
-def varies(kind: Kind, subject: Subject, verdict: Verdict) -> bool:
-    """Whether repeating the call moves a wrong result by more than rounding can."""
-    name = verdict.wrong
-    if name is None or verdict.results[name].shape != verdict.expected[name].value.shape:
+class Outcome(NamedTuple):
+    picker: Picker
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A function under one kind of check."""
+
+    kind: Kind
+    subject: Subject
+    skip: Callable[[Case], bool] | None
+    seed: int
+    per_shape: int = 1
+
+    def outcomes(self, pickers: Iterable[Picker], patience: float = PATIENCE) -> Iterator[Outcome]:
+        """Of the cases that are not ruled out, for as long as there is patience."""
+        deadline = time.monotonic() + patience
+        for picker in itertools.takewhile(lambda _: time.monotonic() < deadline, pickers):
+            case = self.kind.build(picker)
+            if case is not None and not (self.skip and self.skip(case)):
+                yield Outcome(picker, judge(self.kind, self.subject, case))
+
+    def varied(self, recipe: Recipe, n: int, patience: float = PATIENCE / 4) -> Iterator[Outcome]:
+        """Cases that keep to a recipe, and vary all the rest."""
+        kept = {name: value for name, value in recipe.items() if name != "seed"}
+        pickers = generate_choices(
+            generator(self.seed + 1), kept, self.per_shape, self.kind.first_shapes
+        )
+        return self.outcomes(itertools.islice(pickers, n), patience)
+
+
+def investigate(trial: Trial, first: Outcome) -> tuple[Outcome, list[Verdict]]:
+    """(the smallest failure, what happened on other cases)"""
+    failures, n = _ever_smaller(trial, first), trial.kind.follow_up_cases
+    found = failures[-1].verdict
+    if found.wrong is None:
+        return failures[-1], []
+    near, anywhere = list(trial.varied(failures[-1].picker.recipe(), n)), list(trial.varied({}, n))
+    wrong = [each for each in near + anywhere if each.verdict.wrong]
+    forward = [each for each in wrong if not each.verdict.in_gradient]
+    plain = [each for each in wrong if each.verdict.wrong == found.wrong and not each.verdict.faint]
+    if found.in_gradient and forward:
+        failures = _ever_smaller(trial, forward[0])
+    elif found.faint and plain:
+        failures = _ever_smaller(trial, plain[0])
+        near = list(trial.varied(failures[-1].picker.recipe(), n))
+    return failures[-1], [verdict for _, verdict in failures[:-1] + near + anywhere]
+
+
+def _ever_smaller(trial: Trial, first: Outcome) -> list[Outcome]:
+    failures, deadline = [first], time.monotonic() + PATIENCE
+
+    def fails(candidate: Picker) -> bool:
+        # A wrong output explains a wrong gradient, so it is never traded for one. Nor is a plain
+        # error for a faint one.
+        last = failures[-1].verdict
+        for outcome in trial.outcomes([candidate]):
+            new = outcome.verdict
+            if new.failed and new.faint <= last.faint and new.in_gradient <= last.in_gradient:
+                failures.append(outcome)
+                return True
         return False
-    first = Expected(np.nan_to_num(verdict.results[name]), verdict.expected[name].bound)
-    repeats = (judge(kind, subject, verdict.case).results.get(name) for _ in range(30))
-    alike = (each for each in repeats if each is not None and each.shape == first.value.shape)
-    return any((bound_share(np.nan_to_num(each), first) > 2).any() for each in alike)
+
+    shrink(first.picker, fails, lambda: time.monotonic() < deadline)
+    return failures
 
 
-def investigate(
-    kind: Kind, subject: Subject, build: Build, picker: Picker, verdict: Verdict, seed: int
-) -> tuple[Picker, Verdict, list[Verdict]]:
-    """(the choices of the smallest failure, its verdict, what happened on other cases)"""
+def cause_by_experiment(trial: Trial, failure: Outcome) -> str | None:
+    """A cause that needs no model: the failure comes and goes while the right answer stays."""
+    recipe = failure.picker.recipe()
+    if _varies(trial, failure.verdict):
+        return "it answers the same call differently each time, as dropout would"
+    for choice in recipe.keys() & trial.kind.causes.keys():
+        without = replay({name: value for name, value in recipe.items() if name != choice})
+        if any(verdict.fault is None for _, verdict in trial.outcomes([without])):
+            return trial.kind.causes[choice]
+    return None
 
-    def trials(pickers: Iterator[Picker], n: int) -> list[tuple[Picker, Verdict]]:
-        deadline = time.monotonic() + PATIENCE
-        in_time = itertools.takewhile(
-            lambda _: time.monotonic() < deadline, itertools.islice(pickers, n)
-        )
-        return [(each, judge(kind, subject, case)) for each in in_time if (case := build(each))]
 
-    def varied(recipe: Mapping[str, Any]) -> Iterator[Picker]:
-        """Cases that keep what the failure needed, and vary all the rest."""
-        return generate_choices(
-            generator(seed + 1), {k: v for k, v in recipe.items() if k != "seed"}
-        )
+def _varies(trial: Trial, verdict: Verdict) -> bool:
+    """Whether repeating the call moves a wrong result by more than rounding can."""
+    if verdict.wrong is None or verdict.test is None:
+        return False
+    first, room = verdict.results[verdict.wrong], verdict.expected[verdict.wrong].tolerance
+    for _ in range(30 if first.size < 1000 else 3):
+        again = call(trial.kind, trial.subject, verdict.case).results.get(verdict.wrong, first)
+        comparable = again.shape == first.shape and np.isfinite([again, first]).all()
+        if comparable and (error_share(again, first, room) > 2).any():
+            return True
+    return False
 
-    def smallest(picker: Picker, verdict: Verdict) -> tuple[Picker, list[Verdict]]:
-        failures, deadline = [verdict], time.monotonic() + PATIENCE
 
-        def fails(candidate: Picker) -> bool:
-            # A wrong output explains a wrong gradient, so it is never traded for one. Nor is a
-            # plain error for a faint one.
-            for _, outcome in trials(iter([candidate]), 1):
-                plain = outcome.failed and outcome.faint <= failures[-1].faint
-                if plain and outcome.in_gradient <= failures[-1].in_gradient:
-                    failures.append(outcome)
-                    return True
-            return False
+def settings_that_pass(trial: Trial, recipes: list[Recipe], raised: bool) -> str | None:
+    """Settings under which the failing recipes pass, and further cases too.
 
-        return shrink(picker, fails, lambda: time.monotonic() < deadline), failures
+    If no single one will do, it keeps the one that lasts longest and looks for another.
+    """
+    chosen: list[str] = []
+    for _ in range(3):
+        lasted = []
+        for setting, kind in trial.kind.variants(raised):
+            other = replace(trial, kind=kind)
+            try:
+                if any(verdict.failed for _, verdict in other.outcomes(map(replay, recipes))):
+                    continue
+                passed, failure = _until_failure(other)
+            except InputError:  # the setting does not go with the user's own
+                continue
+            if failure is None and passed:
+                return f"With {', '.join([*chosen, setting])} it passes {passed} further cases."
+            if failure is not None:
+                lasted.append((passed, setting, other, failure))
+        if not lasted:
+            break
+        _, setting, trial, failure = max(lasted, key=lambda each: each[0])
+        chosen.append(setting)
+        recipes, raised = [*recipes, failure.picker.recipe()], failure.verdict.wrong is None
+    return None
 
-    picker, failures = smallest(picker, verdict)
-    if failures[-1].wrong is None:
-        return picker, failures[-1], []
-    others = trials(varied(picker.recipe()), kind.follow_up_cases) + trials(
-        varied({}), kind.follow_up_cases
-    )
-    forward = [pair for pair in others if pair[1].wrong and not pair[1].in_gradient]
-    plain = [pair for pair in others if pair[1].wrong == failures[-1].wrong and not pair[1].faint]
-    if failures[-1].in_gradient and forward:
-        picker, failures = smallest(*forward[0])
-    elif failures[-1].faint and plain:
-        picker, failures = smallest(*plain[0])
-        others = (
-            trials(varied(picker.recipe()), kind.follow_up_cases) + others[-kind.follow_up_cases :]
-        )
-    return picker, failures[-1], failures[:-1] + [verdict for _, verdict in others]
+
+def _until_failure(trial: Trial) -> tuple[int, Outcome | None]:
+    passed = 0
+    for outcome in trial.varied({}, CONFIRMING_CASES, PATIENCE):
+        if outcome.verdict.failed:
+            return passed, outcome
+        passed += not outcome.verdict.declined
+    return passed, None

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from refbn.errors import InputError
 from refbn.oracle.adapters import Adapter
-from refbn.oracle.judging import OtherLibrary
+from refbn.oracle.calling import OtherLibrary
 from refbn.oracle.loading import unwrapped
 from refbn.oracle.outcome import CheckFailed
 

@@ -1,14 +1,15 @@
 """What a check ends in: a report of what it covered, or a failure that explains itself."""
 
 import textwrap
-from collections import Counter
 from dataclasses import dataclass
 
-import numpy as np
+from refbn.oracle.judging import BOUND, TYPICAL
+from refbn.oracle.kind import Case
 
-from refbn.errors import InputError
-from refbn.oracle.judging import Verdict, bound_share
-from refbn.oracle.kind import Case, Kind
+TESTS = {
+    BOUND: "This breaks the proven bound on rounding.",
+    TYPICAL: "It is within the proven bound, and fails the statistical test of typical error.",
+}
 
 
 @dataclass(eq=False, repr=False)
@@ -16,17 +17,21 @@ class CheckFailed(AssertionError):
     kind: str
     dtype: str
     fault: str  # what is wrong: the worst element beside its bound, an exception, a shape
-    call: str  # the smallest failing input, as text
+    call: str  # the failing input, as text
     mistake: str | None  # the known mistake or other convention that reproduces it
     advice: str  # the same in a sentence, with the evidence
     replay: str  # Python code
     case: Case
+    test: str | None = None  # "bound" or "typical error", if a number was wrong
+    where: str = ""  # which results and rows are wrong, and at what sizes and options
 
     def __str__(self) -> str:
+        title = "The smallest failing input found" if self.replay else "The input"
         parts = [
             _wrap(f"FAILED {self.kind} in {self.dtype}: {self.fault}."),
+            _wrap(f"{TESTS.get(self.test or '', '')} {self.where}".strip()),
             _wrap(self.advice),
-            f"The smallest failing input found:\n{self.call}",
+            self.call and f"{title}:\n{self.call}",
             self.replay and f"To replay it:\n{textwrap.indent(self.replay, '  ')}",
         ]
         return "\n\n".join(filter(None, parts))
@@ -37,20 +42,26 @@ class Report:
     kind: str
     dtype: str
     cases: int  # that the function answered
-    inconclusive: int  # of those, where the bound on the output was too loose to mean anything
+    inconclusive: int  # of those, where both tests of the output were too lax to mean anything
     gradient_cases: int
     inconclusive_gradients: int
     declined: int  # by raising NotImplementedError
     closest: float  # the largest error, as a share of its bound
-    results: tuple[str, ...]  # what was compared
+    results: tuple[str, ...]  # what passed
     covered: dict[str, int]  # conclusive cases in each regime
     notes: tuple[str, ...]
+    closest_typical: float = 0.0  # the worst statistic of typical error, as a share of its limit
+    not_checked: tuple[str, ...] = ()  # results that no case could judge
+    pairs: int = 0  # of options and regimes that were planned to meet in a conclusive case
+    missed_pairs: tuple[tuple[str, str], ...] = ()  # those that did not
 
     def __str__(self) -> str:
+        typical = f", and {self.closest_typical:.2g} of the limit on typical error"
         lines = [
             f"PASSED {self.kind} in {self.dtype}: {self.cases - self.inconclusive} conclusive "
             f"cases and {self.inconclusive} inconclusive. The largest error in "
-            f"{', '.join(self.results)} was {self.closest:.2g} of its bound."
+            f"{', '.join(self.results)} was {self.closest:.2g} of its bound"
+            f"{typical if self.closest_typical else ''}."
         ]
         if self.gradient_cases:
             conclusive = self.gradient_cases - self.inconclusive_gradients
@@ -59,58 +70,24 @@ class Report:
             )
         else:
             lines.append("No gradients were checked.")
+        if self.not_checked:
+            lines.append(f"{', '.join(self.not_checked)}: not checked, as no case could judge.")
         if self.declined:
             lines.append(f"It declined {self.declined} more cases with NotImplementedError.")
-        # No-break spaces keep a regime and its count on one line.
-        regimes = (f"{regime} ({n})".replace(" ", "\xa0") for regime, n in self.covered.items())
-        covered = ["", f"Covered: {', '.join(regimes)}."] if self.covered else []
-        return _wrap("\n".join([*lines, *self.notes, *covered])).replace("\xa0", " ")
-
-
-class Tally:
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.covered: Counter[str] = Counter()
-        self.results: dict[str, None] = {}
-        self.missing: dict[str, None] = {}
-        self.closest, self.refusal = 0.0, ""
-
-    def add(self, verdict: Verdict) -> None:
-        if verdict.declined:
-            self.counts["declined"] += 1
-            self.refusal = f"; it {verdict.fault}"
-            return
-        loose, gradients = verdict.loose(), set(verdict.case.gradients)
-        self.counts["cases"] += 1
-        inconclusive = bool(loose - gradients) or loose == set(verdict.expected)
-        self.counts["inconclusive"] += inconclusive
-        self.counts["gradients"] += bool(gradients & set(verdict.expected))
-        if gradients & set(verdict.expected):
-            self.missing.update(dict.fromkeys(gradients - set(verdict.expected)))
-        self.counts["inconclusive gradients"] += bool(loose & gradients)
-        self.covered.update(() if inconclusive else verdict.case.regimes)
-        self.results.update(dict.fromkeys(verdict.expected))
-        for name, expected in verdict.expected.items():
-            share = bound_share(verdict.results[name], expected)
-            self.closest = max(self.closest, float(np.max(share, initial=0)))
-
-    def report(self, kind: Kind, *notes: str) -> Report:
-        counts = self.counts
-        if counts["cases"] == counts["inconclusive"]:
-            raise InputError(f"no case was conclusive, so nothing has been checked{self.refusal}")
-        return Report(
-            kind=kind.name,
-            dtype=kind.precision.name,
-            cases=counts["cases"],
-            inconclusive=counts["inconclusive"],
-            gradient_cases=counts["gradients"],
-            inconclusive_gradients=counts["inconclusive gradients"],
-            declined=counts["declined"],
-            closest=self.closest,
-            results=tuple(self.results),
-            covered=dict(sorted(self.covered.items())),
-            notes=(*kind.notes, *notes, *(f"It gave no {name} to check." for name in self.missing)),
-        )
+        lines += self.notes
+        if self.covered:
+            # No-break spaces keep a regime and its count on one line.
+            regimes = (f"{name} ({n})".replace(" ", "\xa0") for name, n in self.covered.items())
+            lines += ["", f"Covered: {', '.join(regimes)}."]
+        if self.pairs:
+            missed = [" with ".join(pair) for pair in self.missed_pairs]
+            more = f"; and {len(missed) - 6} more" if len(missed) > 6 else ""
+            lines.append(
+                "Each option with each other, and with each large size: "
+                f"{self.pairs - len(missed)} of {self.pairs} pairs."
+                + (f" Missed: {'; '.join(missed[:6])}{more}." if missed else "")
+            )
+        return _wrap("\n".join(lines)).replace("\xa0", " ")
 
 
 def _wrap(text: str) -> str:

@@ -36,7 +36,7 @@ class Precision:
         bits, *_, storage = _FORMATS[self.name]
         if self.name == "bfloat16":
             fraction, exponent = np.frexp(values)
-            values = np.ldexp(np.round(fraction * 2**bits), exponent - bits)
+            values = np.ldexp(np.rint(fraction * 2**bits), exponent - bits)
         return np.array(values, dtype=storage)
 
 

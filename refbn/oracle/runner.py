@@ -1,27 +1,40 @@
 """The mechanism of every check: generate cases, judge them, then shrink and explain a failure."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias, TypedDict
 
 from refbn.errors import InputError, nearest, require_count
 from refbn.oracle.adapters import Adapter, prepared
-from refbn.oracle.choices import Picker, generate_choices, replay, with_current_names
+from refbn.oracle.calling import OtherLibrary, Subject, input_gradients
+from refbn.oracle.choices import Picker, Recipe, generate_choices, replay, with_current_names
 from refbn.oracle.diagnosis import diagnose
-from refbn.oracle.display import describe
-from refbn.oracle.investigation import Build, investigate, varies
-from refbn.oracle.judging import OtherLibrary, Subject, Verdict, judge
+from refbn.oracle.display import describe_call, describe_extent
+from refbn.oracle.investigation import (
+    Outcome,
+    Trial,
+    cause_by_experiment,
+    investigate,
+    settings_that_pass,
+)
+from refbn.oracle.judging import TYPICAL, Verdict, judge
 from refbn.oracle.kind import Case, Kind
 from refbn.oracle.libraries import in_its_library
 from refbn.oracle.loading import replay_code, unwrapped
-from refbn.oracle.outcome import CheckFailed, Report, Tally
+from refbn.oracle.outcome import CheckFailed, Report
+from refbn.oracle.tally import Tally
 from refbn.progress import Progress, steps
 from refbn.randomness import generator
 
+Build: TypeAlias = Callable[[Picker], Case | None]
 Cases: TypeAlias = Iterator[tuple[Picker, Case]]
 
-FOR_JAX: "Run" = {"cases": 120, "cases_per_shape": 10}  # it takes seconds to compile for a shape
+FOR_JAX: "Run" = {"cases": 101, "cases_per_shape": 25}  # it takes seconds to compile for a shape
+TO_CHECK_GRADIENTS = (
+    "Return (out, backward), give backward=, or leave autograd on. If the cases were inconclusive, "
+    "allow more cases or shorter lengths, or check a wider dtype."
+)
 
 
 class Run(TypedDict, total=False):
@@ -45,77 +58,98 @@ def run_check(kind: Kind, function: Any, run: Run, **settings: Any) -> Report:
     require_count("seed", run.get("seed", 0))
     for name in run.keys() & {"cases", "cases_per_shape"}:
         require_count(name, run.get(name), least=1)
-    return in_its_library(function, partial(_run, kind, function, run, settings))
+    repeated = {key: value for key, value in run.items() if key in ("backward", "gradients")}
+
+    def code(recipe: Recipe) -> str:
+        return replay_code(kind.name, function, {**settings, **repeated, "replay": recipe})
+
+    return in_its_library(function, partial(_run, kind, run, code))
 
 
 def _run(
-    kind: Kind, function: Any, run: Run, settings: Mapping[str, Any], called: Any, tentative: bool
+    kind: Kind, run: Run, code: Callable[[Recipe], str], function: Any, tentative: bool
 ) -> Report:
-    """Check `called`, which is the user's `function` or an adapter for it."""
-    seed = run.get("seed", 0)
-    skip = run.get("skip")
-    recipe = run.get("replay")
+    """Check the user's function, or an adapter for it."""
+    notes = []
+    if isinstance(function, Adapter):
+        notes.append(f"It ran in {function.library} on {function.device}.")
+        run = FOR_JAX | run if function.library == "jax" else run
+    seed, skip, per_shape = run.get("seed", 0), run.get("skip"), run.get("cases_per_shape", 1)
+    if per_shape > 1:
+        notes.append(f"Each shape served up to {per_shape} cases; see cases_per_shape.")
 
     def build(picker: Picker) -> Case | None:
         case = kind.build(picker)
         return None if case is None or (skip and skip(case)) else case
 
-    def cases(per_shape: int = 1) -> Cases:
-        return (
-            generate_cases(build, seed, per_shape) if recipe is None else _replayed(build, recipe)
-        )
+    def cases() -> Cases:
+        recipe = run.get("replay")
+        if recipe is not None:
+            return _again(build, recipe)
+        return generate_cases(build, seed, per_shape, kind.first_shapes)
 
-    subject = _subject(kind, called, tentative, run, next(cases())[1])
-    tally = Tally()
-    notes = []
-    if isinstance(called, Adapter):
-        notes.append(f"It ran in {called.library} on {called.device}.")
-        run = FOR_JAX | run if called.library == "jax" else run
-    if (per_shape := run.get("cases_per_shape", 1)) > 1:
-        notes.append(f"Each shape served up to {per_shape} cases; see cases_per_shape.")
+    _, first = next(cases())
+    subject, tally = _subject(kind, function, tentative, run, first), Tally(kind)
     counter = steps(range(run.get("cases", kind.cases)), run.get("progress"))
-    for _, (picker, case) in zip(counter, cases(per_shape), strict=False):
+    for _, (picker, case) in zip(counter, cases(), strict=False):
         verdict = judge(kind, subject, case)
         subject = replace(subject, tentative=subject.tentative and verdict.declined)
         if verdict.failed:
-            picker, verdict, others = investigate(kind, subject, build, picker, verdict, seed)
-            repeated = {
-                key: value for key, value in run.items() if key in ("backward", "gradients")
-            }
-            code = replay_code(
-                kind.name, function, {**settings, **repeated, "replay": picker.recipe()}
-            )
-            found = failure(kind, verdict, others, code)
-            if found.mistake is None and varies(kind, subject, verdict):
-                found.mistake = "it answers the same call differently each time, as dropout would"
-                found.advice = f"Likely mistake: {found.mistake}."
-            raise found
+            trial = Trial(kind, subject, skip, seed, per_shape)
+            raise _explained(trial, Outcome(picker, verdict), code)
         tally.add(verdict)
     if subject.tentative:
         raise OtherLibrary(fault=None)
-    return tally.report(kind, *notes)
+    tally.require_some()
+    wants_gradients = run.get("gradients", run.get("backward") is not None)
+    asked = [*kind.asked, *(input_gradients(first) if wants_gradients else ())]
+    tally.require(() if run.get("replay") is not None else asked, first, TO_CHECK_GRADIENTS)
+    return tally.report(*notes)
 
 
-def failure(kind: Kind, verdict: Verdict, others: list[Verdict], code: str) -> CheckFailed:
+def _explained(trial: Trial, first: Outcome, code: Callable[[Recipe], str]) -> CheckFailed:
+    smallest, others = investigate(trial, first)
+    recipe, verdict = smallest.picker.recipe(), smallest.verdict
+    found = failure(trial.kind, verdict, others, code(recipe))
+    if verdict.wrong and (cause := cause_by_experiment(trial, smallest)):
+        found.mistake, found.advice = cause, f"Likely mistake: {cause}."
+    # A mistake that may be a convention names its setting. Any other is a bug under all settings.
+    if first.verdict.test != TYPICAL and "=" in (found.mistake or "="):
+        hint = settings_that_pass(trial, [recipe, first.picker.recipe()], verdict.wrong is None)
+        found.advice = "\n".join(filter(None, [found.advice, hint]))
+    return found
+
+
+def failure(kind: Kind, verdict: Verdict, others: Sequence[Verdict], code: str) -> CheckFailed:
     mistake, advice = diagnose(kind, verdict, others)
-    fault = str(verdict.fault)
-    call = describe(verdict)
     return CheckFailed(
-        kind.name, kind.precision.name, fault, call, mistake, advice, code, verdict.case
+        kind=kind.name,
+        dtype=kind.precision.name,
+        fault=str(verdict.fault),
+        call=describe_call(verdict),
+        mistake=mistake,
+        advice=" ".join([advice, *verdict.notes]).strip(),
+        replay=code,
+        case=verdict.case,
+        test=verdict.test,
+        where=describe_extent(verdict, kind.summarise(verdict.case), smallest=bool(code)),
     )
 
 
-def generate_cases(build: Build, seed: int, per_shape: int = 1) -> Cases:
+def generate_cases(
+    build: Build, seed: int, per_shape: int = 1, first_shapes: Sequence[Recipe] = ()
+) -> Cases:
     ruled_out = 0
-    for picker in generate_choices(generator(seed), per_shape=per_shape):
-        if (case := build(picker)) is not None:
+    for picker in generate_choices(generator(seed), None, per_shape, first_shapes):
+        picker.ruled_out = (case := build(picker)) is None
+        if case is not None:
             ruled_out = 0
             yield picker, case
         elif (ruled_out := ruled_out + 1) == 1000:
             raise InputError("the settings or `skip` ruled out 1,000 cases in a row")
 
 
-def _replayed(build: Build, recipe: Mapping[str, Any]) -> Cases:
+def _again(build: Build, recipe: Recipe) -> Cases:
     recipe = with_current_names(recipe)
     case = build(picker := replay(recipe))
     if case is None or any(picker.made.get(name) != value for name, value in recipe.items()):
@@ -128,7 +162,8 @@ def _subject(kind: Kind, function: Any, tentative: bool, run: Run, case: Case) -
     gradients = run.get("gradients", True)
     if isinstance(function, Adapter):
         autograd = gradients and backward is None and case.d_out is not None
-        function = prepared(function, kind.precision.name, autograd)
+        function = prepared(function, kind.precision.name, autograd, kind.outputs)
         if backward is not None:
-            backward = replace(function, function=getattr(backward, "function", backward))
+            own = getattr(backward, "function", backward)
+            backward = replace(function, function=own, out_dtypes=set())
     return Subject(function, backward, gradients, tentative)

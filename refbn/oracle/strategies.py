@@ -20,7 +20,7 @@ from refbn.oracle.kind import Case
 from refbn.oracle.networks import Prompt, build_graph, build_network, build_prompt, build_rows
 from refbn.oracle.precision import precision_of
 from refbn.oracle.sdpa.check import default_kind
-from refbn.oracle.sdpa.conventions import OPTIONS, Settings
+from refbn.oracle.sdpa.conventions import COMMON_OPTIONS, Settings
 from refbn.oracle.sdpa.masks import broadcast_shape, build_mask
 
 __all__ = ["Prompt", "attention_cases", "datasets", "graphs", "masks", "networks", "prompts"]
@@ -30,7 +30,7 @@ Graphs = Graph | st.SearchStrategy[Graph] | None
 
 
 def attention_cases(
-    *, dtype: Any = "float32", options: Sequence[str] = OPTIONS, **settings: Any
+    *, dtype: Any = "float32", options: Sequence[str] = COMMON_OPTIONS, **settings: Any
 ) -> st.SearchStrategy[Case]:
     """Calls fn(*case.inputs.values(), **case.options), each with an upstream gradient case.d_out.
 
@@ -39,7 +39,7 @@ def attention_cases(
     kind = default_kind(precision_of(dtype), {"options": options, **settings})
 
     def build(pick: Picker, _: st.DrawFn) -> Case | None:
-        for option in OPTIONS:  # even odds, or Hypothesis would hardly ever draw them all together
+        for option in options:  # even odds, or Hypothesis would hardly ever draw them all together
             pick(option, (False, True))
         return kind.build(pick)
 
@@ -133,7 +133,7 @@ def _built(
     would shift all later draws, and Hypothesis could not shrink past it."""
     shares: dict[str, float] = {}
 
-    def choose(name: str, values: Sequence[Any]) -> Any:
+    def choose(name: str, values: Sequence[Any], _: Sequence[Any]) -> Any:
         if name in shares:
             return values[int(shares[name] * len(values))]
         return values[draw(st.sampled_from(range(len(values))))]

@@ -17,16 +17,20 @@ from refbn.formats.output import atomic_folder
 from refbn.formats.source import MEGABYTE, read_source
 from refbn.nn.layer import Array
 from refbn.oracle.judging import Verdict, compare
-from refbn.oracle.kind import Case, Expected
-from refbn.oracle.outcome import Report, Tally
+from refbn.oracle.kind import Case, Expected, Kind
+from refbn.oracle.outcome import Report
 from refbn.oracle.precision import precision_of
 from refbn.oracle.runner import failure, generate_cases
-from refbn.oracle.sdpa.check import default_kind
-from refbn.oracle.sdpa.conventions import OPTIONS
-from refbn.oracle.sdpa.reference import GRADIENTS
+from refbn.oracle.sdpa.check import default_kind, results_kind
+from refbn.oracle.sdpa.conventions import COMMON_OPTIONS, Settings
+from refbn.oracle.sdpa.interfaces import BATCH
+from refbn.oracle.sdpa.meaning import gradient_names
+from refbn.oracle.tally import Tally
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+OTHER_CONVENTIONS = {"preset", "layout", "mask_true", "float_mask", "names", "contiguous"}
+OTHER_CONVENTIONS |= {"lse", "lse_base", "lse_layout", "hidden_nan", "unrounded"}
 
 
 def write_vectors(
@@ -34,11 +38,11 @@ def write_vectors(
 ) -> None:
     """Write cases of check_attention, with its settings, into a new or empty folder."""
     require_count("cases", cases, least=1)
-    if fixed := settings.keys() & {"layout", "mask_true", "float_mask", "names", "contiguous"}:
+    if fixed := settings.keys() & OTHER_CONVENTIONS:
         raise InputError(f"vectors keep refbn's own conventions, so {listing(fixed)} cannot be set")
     precision = precision_of(dtype)
     kind = default_kind(
-        precision, {"options": OPTIONS, **settings, "contiguous": True, "mask_axes": 4}
+        precision, {"options": COMMON_OPTIONS, **settings, "contiguous": True, "mask_axes": 4}
     )
     with atomic_folder(folder) as draft:
 
@@ -64,10 +68,11 @@ def write_vectors(
                     "inputs": {key: save(f"{name}/{key}.npy", x) for key, x in arrays.items()},
                     "expected": {
                         key: {
-                            part: save(f"{name}/{key}.{part}.npy", array)
-                            for part, array in pair._asdict().items()
+                            part: save(f"{name}/{key}.{part}.npy", getattr(each, part))
+                            for part in ("value", "bound")
                         }
-                        for key, pair in expected.items()
+                        for key, each in expected.items()
+                        if key != "lse"
                     },
                 }
             )
@@ -109,12 +114,15 @@ def judge_vectors(folder: source.Path, results: source.Path) -> Report:
     ]
     if missing:
         raise InputError(f"{results} lacks {listing(missing, 3)}")
+    kind = results_kind(BATCH, precision, Settings())
     verdicts: dict[str, Verdict] = {}
-    for name, (case, expected) in loaded.items():
+    for name, (case, stored) in loaded.items():
         got = {key: read_array(path).astype(np.float64) for key, path in found[name].items()}
-        verdicts[name] = compare(case, got, expected, precision.largest)
+        with located(folder / name):
+            verdicts[name] = compare(
+                case, got, _with_typical(kind, case, stored), precision.largest
+            )
 
-    kind, tally = default_kind(precision, {}), Tally()
     failed = [name for name, verdict in verdicts.items() if verdict.failed]
     if failed:
         name = min(
@@ -130,9 +138,22 @@ def judge_vectors(folder: source.Path, results: source.Path) -> Report:
             f"{len(failed)} of {len(verdicts)} cases are wrong. In {name}, {failing.fault}"
         )
         raise failing
+    tally = Tally(kind)
     for verdict in verdicts.values():
         tally.add(verdict)
-    return tally.report(replace(kind, notes=()))
+    tally.require_some()
+    return tally.report()
+
+
+def _with_typical(kind: Kind, case: Case, stored: dict[str, Expected]) -> dict[str, Expected]:
+    """The folder holds values and bounds. Typical errors are worked out from its inputs."""
+    if any(case[x].ndim != 4 for x in "qkv"):
+        raise InputError("its q, k and v must have four axes")
+    with np.errstate(all="ignore"):
+        fresh = kind.expect(case.exact(), True)
+    if any(x not in fresh or fresh[x].value.shape != stored[x].value.shape for x in stored):
+        raise InputError("its expected results do not fit its inputs")
+    return {x: replace(fresh[x], value=each.value, bound=each.bound) for x, each in stored.items()}
 
 
 def _load_case(folder: Path, entry: Mapping[str, Any]) -> tuple[Case, dict[str, Expected]]:
@@ -144,7 +165,8 @@ def _load_case(folder: Path, entry: Mapping[str, Any]) -> tuple[Case, dict[str, 
 
     arrays = {name: load(described) for name, described in entry["inputs"].items()}
     inputs, d_out = {name: arrays.pop(name) for name in "qkv"}, arrays.pop("d_out")
-    case = Case(inputs, {**arrays, **entry["options"]}, d_out, GRADIENTS, tuple(entry["regimes"]))
+    case = Case(inputs, {**arrays, **entry["options"]}, d_out, regimes=tuple(entry["regimes"]))
+    case = replace(case, gradients=gradient_names(case))
     expected = entry["expected"].items()
     return case, {
         name: Expected(load(pair["value"]), load(pair["bound"])) for name, pair in expected

@@ -6,12 +6,12 @@ import pytest
 from refbn import InputError, oracle
 from tests.oracle.kernels import BUGS, textbook, tiled, to_bfloat16
 
-check = partial(oracle.check_attention, cases=80)
+check = partial(oracle.check_attention, cases=80, large=False)
 
 
 def failure(fn, **settings):
     with pytest.raises(oracle.CheckFailed) as caught:
-        oracle.check_attention(fn, **settings)
+        oracle.check_attention(fn, **{"large": False, **settings})
     return caught.value
 
 

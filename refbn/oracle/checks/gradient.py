@@ -12,8 +12,8 @@ from refbn.errors import InputError, require_count
 from refbn.nn.gradient_check import central_difference
 from refbn.nn.layer import Array
 from refbn.oracle.adapters import Adapter, is_jax_array, prepared
+from refbn.oracle.calling import OtherLibrary
 from refbn.oracle.choices import Picker, replay
-from refbn.oracle.judging import OtherLibrary
 from refbn.oracle.kind import Case, Expected, Kind, Mistake
 from refbn.oracle.libraries import in_its_library
 from refbn.oracle.outcome import Report
@@ -106,7 +106,7 @@ def check_gradient(
     ) -> Mistake:
         def mistake(c: Case) -> dict[str, Array]:
             exact = expect(replace(c, d_out=upstream(np.asarray(c.d_out))), True)
-            return {name: change(value) for name, (value, _) in exact.items()}
+            return {name: change(each.value) for name, each in exact.items()}
 
         return mistake
 

@@ -15,7 +15,8 @@ from refbn.oracle.outcome import Report
 from refbn.oracle.parameters import keyword_for
 from refbn.oracle.precision import SAFETY, precision_of
 from refbn.oracle.runner import Run, run_check
-from refbn.oracle.sdpa.bounds import error_bounds
+from refbn.oracle.sdpa.bounds import forward_bounds
+from refbn.oracle.sdpa.steps import forward_steps
 
 WEIGHTS = ("wq", "wk", "wv", "wo")
 
@@ -54,9 +55,8 @@ def check_multi_head(
         )
         inner = Case({"q": q, "k": k, "v": v}, {"causal": any(case.options.values())})
         e_product = e_q @ (abs(k) + e_k).mT + abs(q) @ e_k.mT
-        e_heads = error_bounds(inner, False, precision, e_product)["out"] + e_v.max(
-            axis=-2, keepdims=True
-        )
+        e_heads = forward_bounds(forward_steps(inner), precision, e_product).out
+        e_heads += e_v.max(axis=-2, keepdims=True)
         e_heads += rounding * abs(nn.attention(q, k, v, **inner.options)[0])
         bound = nn.concat_heads(e_heads) @ abs(case["wo"]) + precision.eta
         return {"out": Expected(_output(case), SAFETY * bound)}

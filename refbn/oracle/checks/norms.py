@@ -60,7 +60,14 @@ def _check(
         regimes = (length_regime(shape[-1]).replace("lengths", "widths"), f"{regime} rows")
         return Case(arrays, dict.fromkeys(names.values(), eps), d_out, gradients, regimes, meaning)
 
-    kind = Kind(name, precision, build, partial(_expect, precision=precision), _mistakes(precision))
+    kind = Kind(
+        name,
+        precision,
+        build,
+        partial(_expect, precision=precision),
+        _mistakes(precision),
+        guesses=True,
+    )
     return run_check(kind, fn, run, dtype=precision.name, epsilon=epsilon)
 
 

@@ -82,6 +82,7 @@ def check_sampler(
         notes=(note,),
         cases=CASES,
         follow_up_cases=10,
+        guesses=True,
     )
     return run_check(kind, fn, run, rows=rows, false_alarm=false_alarm)
 

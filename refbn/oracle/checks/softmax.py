@@ -14,7 +14,7 @@ from refbn.oracle.outcome import Report
 from refbn.oracle.parameters import keyword_for
 from refbn.oracle.precision import SAFETY, precision_of
 from refbn.oracle.runner import Run, run_check
-from refbn.oracle.sdpa.bounds import softmax_errors
+from refbn.oracle.sdpa.bounds import softmax_bounds
 from refbn.oracle.sdpa.masks import build_mask
 
 
@@ -38,7 +38,7 @@ def check_softmax(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpa
     def expect(case: Case, gradients: bool) -> dict[str, Expected]:
         (p, backward), g = nn.softmax(case["x"]), abs(np.asarray(case.d_out))
         rounding = 4 * precision.u + (p.shape[-1] + 8) * precision.w
-        e_p = softmax_errors(case["x"], 0, precision)[1] + rounding * p + precision.eta
+        e_p = softmax_bounds(case["x"], p, 0, precision).normalised + rounding * p + precision.eta
         mean, e_mean = np.vecdot(p, g)[..., None], np.vecdot(e_p, g)[..., None]
         e_dx = (e_p + rounding * p) * (g + mean) + (p + e_p) * e_mean + precision.eta
         return {

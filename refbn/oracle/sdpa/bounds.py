@@ -4,118 +4,129 @@ e_x bounds the error of x. u is the roundoff of what is stored, w that of sums, 
 """
 
 import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from refbn import nn
-from refbn.nn.attention import score_scale
-from refbn.nn.broadcasting import unbroadcast
 from refbn.nn.layer import Array
 from refbn.nn.softmax import row_peak
-from refbn.oracle.kind import Case, Expected
-from refbn.oracle.precision import SAFETY, Precision
-from refbn.oracle.sdpa.reference import evaluate, per_head, restricted, sum_groups
+from refbn.oracle.precision import Precision
+from refbn.oracle.sdpa.steps import TILE, BackwardSteps, Steps
 
-TILE = 32  # the smallest block over which a kernel may add up gradients at precision u
 HUGE = 1e60  # stands for "no bound" where infinity times zero would give NaN
 
 
-def expect(case: Case, gradients: bool, precision: Precision) -> dict[str, Expected]:
-    values = evaluate(case, gradients)
-    errors = error_bounds(case, gradients, precision)
-    return {name: Expected(value, SAFETY * errors[name]) for name, value in values.items()}
+class ForwardBounds(NamedTuple):
+    out: Array
+    lse: Array
+    rebuilt_p: Array  # as the backward pass has it: exp(s - lse), stored
+    slope: Array | float  # of the softcap
 
 
-def error_bounds(
-    case: Case, gradients: bool, precision: Precision, e_product: Array | float = 0.0
-) -> dict[str, Array]:
+class WeightBounds(NamedTuple):
+    normalised: Array
+    rebuilt: Array  # as exp(s - lse), and not normalised again
+    lse: Array
+
+
+def forward_bounds(x: Steps, precision: Precision, e_product: Array | float = 0.0) -> ForwardBounds:
     """`e_product` is what q k' is off by already, if q and k are themselves computed."""
     u, w, eta = precision.u, precision.w, precision.eta
-    q, k, v = case["q"], per_head(case, "k"), per_head(case, "v")
-    (n_queries, width), n_keys = q.shape[-2:], k.shape[-2]
-    scale, softcap = score_scale(q, case["scale"]), case["softcap"]
+    q, k, v, (n_keys, width) = abs(x.q), abs(x.k), x.v, x.k.shape[-2:]
 
     # Scores: a sum of `width` products, of q and k that may each have been scaled and stored first.
-    s = scale * q @ k.mT
-    e_s = abs(scale) * (((width + 2) * w + 3 * u) * (abs(q) @ abs(k).mT) + e_product)
-    e_s += 2 * u * abs(s)
-    e_s += eta * (2 + abs(scale) + abs(q).sum(-1, keepdims=True) + abs(k).sum(-1)[..., None, :])
-    slope: Array | float = 1.0
+    e_s = abs(x.scale) * (((width + 2) * w + 3 * u) * q @ k.mT + e_product) + 2 * u * abs(x.product)
+    e_s += eta * (2 + abs(x.scale) + q.sum(-1, keepdims=True) + k.sum(-1)[..., None, :])
     e_slope: Array | float = 0.0
-    if softcap is not None:
-        t = np.tanh(s / softcap)
-        steepest = 1 - np.tanh(np.maximum(abs(s) - e_s, 0) / softcap) ** 2
-        e_t = np.minimum(steepest * (e_s + u * abs(s)) / softcap, 2) + 2 * u * abs(t) + 8 * w
-        s, e_s = softcap * t, softcap * (e_t + u * abs(t))
-        slope, e_slope = 1 - t * t, (2 * abs(t) + e_t) * e_t + 2 * u
-    s = restricted(case, s)
-    if case["empty_rows"] == "mean":
-        s = np.where(np.isneginf(s).all(axis=-1, keepdims=True), 0, s)
-    p, e_p, e_rebuilt = softmax_errors(s, e_s, precision)
+    if x.softcap is not None and x.tanh is not None:
+        s, t = abs(x.product), abs(x.tanh)
+        steepest = 1 - np.tanh(np.maximum(s - e_s, 0) / x.softcap) ** 2
+        e_t = np.minimum(steepest * (e_s + u * s) / x.softcap, 2) + 2 * u * t + 8 * w
+        e_s, e_slope = x.softcap * (e_t + u * t), (2 * t + e_t) * e_t + 2 * u
+    e_p, e_rebuilt, e_lse = softmax_bounds(x.s, x.p, e_s, precision)
 
     # Output: weights that sum to one cannot move a constant, so v counts from its midrange.
-    out, middle = p @ v, (v.max(axis=-2, keepdims=True) + v.min(axis=-2, keepdims=True)) / 2
-    stored = (4 * u + (2 * n_keys + 8) * w) * (p + e_p) + eta * (s > -np.inf)
+    middle = (v.max(axis=-2, keepdims=True) + v.min(axis=-2, keepdims=True)) / 2
+    summed = 4 * u + (2 * n_keys + 8) * w
+    stored = summed * (x.p + e_p) + eta * x.seen
     moved = np.minimum(e_p @ abs(v), e_p @ abs(v - middle))
-    errors = {"out": moved + stored @ abs(v) + u * abs(out) + eta}
-    if not gradients or case.d_out is None:
-        return errors
-
-    group: int = q.shape[1] // case["k"].shape[1]
-
-    def summed(length: int) -> float:
-        """The relative error of a sum over a length, kept at precision u from tile to tile."""
-        return length * w + (3 + math.ceil(length / TILE) + group) * u
-
-    # ds = p (g - delta), with g = d_out v', and delta = sum(p g) = d_out . out by either route.
-    dy, e_p = case.d_out, e_rebuilt + stored
-    g = dy @ v.mT
-    e_g = (v.shape[-1] + 2) * w * (abs(dy) @ abs(v).mT) + u * abs(g) + eta
-    delta = np.vecdot(p, g)[..., None]
-    by_weights = np.vecdot(np.minimum(e_p, 2), abs(g) + e_g) + np.vecdot(p, e_g)
-    by_output = np.vecdot(abs(dy), errors["out"] + (v.shape[-1] * w + u) * abs(out))
-    e_delta = np.maximum(by_weights, by_output)[..., None] + u * abs(delta) + eta * n_keys
-    ds = p * (g - delta)
-    e_ds = e_p * abs(g - delta) + (p + e_p) * (e_g + e_delta + 2 * u * (abs(g) + abs(delta)))
-    e_ds += 2 * u * abs(ds) + eta * (s > -np.inf)
-    if max(1, abs(scale)) * 2 * abs(g).max() > precision.largest:
-        e_ds += HUGE  # ds itself may not be storable
-    if (bias := case["bias"]) is not None:
-        e_sum = e_ds + (summed(ds.size // bias.size) + u) * abs(ds)
-        errors["dbias"] = unbroadcast(e_sum, bias.shape) + eta
-    ds, e_ds = abs(scale * ds * slope), abs(scale) * (e_ds * (slope + e_slope) + abs(ds) * e_slope)
-    e_ds += eta * (1 + abs(scale)) * (s > -np.inf)
-    floor = eta * (2 + abs(scale) + max(n_queries, n_keys) / TILE)
-    lost = eta / (min(abs(scale), 1) or 1)  # of q or k, if it was scaled and stored first
-    errors["dq"] = (e_ds + summed(n_keys) * ds) @ abs(k) + lost * ds.sum(-1)[..., None] + floor
-    e_dk = (e_ds + summed(n_queries) * ds).mT @ abs(q) + lost * ds.sum(-2)[..., None] + floor
-    errors["dk"] = sum_groups(case, e_dk)
-    errors["dv"] = sum_groups(case, (e_p + summed(n_queries) * p).mT @ abs(dy) + floor)
-    return {name: np.where(error < HUGE**0.5, error, np.inf) for name, error in errors.items()}
+    e_out = moved + stored @ abs(v) + u * abs(x.out) + eta
+    return ForwardBounds(e_out, e_lse[..., 0] + summed + eta * n_keys, e_rebuilt + stored, e_slope)
 
 
-def softmax_errors(
-    s: Array, e_s: Array | float, precision: Precision
-) -> tuple[Array, Array, Array]:
-    """(p, its error if normalised, its error if rebuilt as exp(s - lse)), from scores off by e_s.
+def backward_bounds(
+    x: Steps, b: BackwardSteps, e: ForwardBounds, precision: Precision, sums: Mapping[str, int]
+) -> dict[str, Array]:
+    """`sums` has the number of terms in each gradient, and in a "group" of heads.
+
+    The bounds for dbias and dsinks are those of each score's term, still to be added up.
+    """
+    u, w, eta = precision.u, precision.w, precision.eta
+    p, e_p, dy, g, scale = x.p, e.rebuilt_p, abs(b.d_out), abs(b.g), abs(x.scale)
+    n_keys, width = x.v.shape[-2:]
+
+    def summed(name: str) -> float:
+        """The relative error of a gradient's sum, kept at precision u from tile to tile."""
+        return sums[name] * w + (3 + math.ceil(sums[name] / TILE) + sums["group"]) * u
+
+    e_g = (width + 2) * w * dy @ abs(x.v).mT + u * g + eta
+    by_weights = np.vecdot(np.minimum(e_p, 2), g + e_g) + np.vecdot(p, e_g)
+    by_output = np.vecdot(dy, e.out + (width * w + u) * abs(x.out))
+    d_lse = np.abs(b.d_lse)
+    delta = abs(b.delta) + d_lse
+    e_delta = np.maximum(by_weights, by_output)[..., None] + u * delta + eta * n_keys
+    ds = abs(b.ds)
+    e_ds = e_p * (abs(b.g - b.delta) + d_lse) + 2 * u * ds + eta * x.seen
+    e_ds += (p + e_p) * (e_g + e_delta + 2 * u * (g + delta))
+    # If ds itself may be too large to store, then nothing that is made from it has a bound.
+    overflow = HUGE * (max(1, scale) * 2 * g.max() > precision.largest)
+    e_ds += overflow
+    errors = {name: e_ds + (summed(name) + u) * ds for name in sums.keys() & {"dbias", "dsinks"}}
+
+    if x.tanh is not None:
+        slope = 1 - x.tanh**2
+        ds, e_ds = ds * slope, e_ds * (slope + e.slope) + ds * e.slope
+    ds, e_ds = scale * ds, scale * e_ds + eta * (1 + scale) * x.seen
+    floor = eta * (2 + scale + max(sums["dq"], sums["dk"]) / TILE)
+    lost = eta / (min(scale, 1) or 1)  # of q or k, if it was scaled and stored first
+    errors["dq"] = (e_ds + summed("dq") * ds) @ abs(x.k) + lost * ds.sum(-1)[..., None] + floor
+    errors["dk"] = (e_ds + summed("dk") * ds).mT @ abs(x.q) + lost * ds.sum(-2)[..., None] + floor
+    for name, factor in (("dq", x.k), ("dk", x.q)):
+        errors[name] += overflow
+        if 2 * g.max() * abs(factor).max() * sums[name] > precision.largest:
+            terms = abs(b.ds) if name == "dq" else abs(b.ds).mT  # it may be stored before the scale
+            errors[name] += HUGE * (terms @ abs(factor) > precision.largest)
+    errors["dv"] = (e_p + summed("dv") * p).mT @ dy + floor
+    return errors
+
+
+def softmax_bounds(s: Array, p: Array, e_s: Array | float, precision: Precision) -> WeightBounds:
+    """For p = softmax(s), from scores that are off by e_s.
 
     p_j is largest when s_j is at its highest and all others at their lowest, and the reverse.
     """
     u, w = precision.u, precision.w
-    seen, (p, _) = s > -np.inf, nn.softmax(s)
-    size = np.where(seen, abs(s) + abs(s - row_peak(s)), 0)
+    seen, peak = s > -np.inf, row_peak(s)
+    size = abs(s) + (peak - s)
     e_s = np.where(seen, e_s + (u + 4 * w) * size + 4 * w, 0)  # the bias, the peak and exp
     top = row_peak(s + e_s)
     high, low = np.exp(s + e_s - top), np.exp(s - e_s - top)
     all_high, all_low = high.sum(axis=-1, keepdims=True), low.sum(axis=-1, keepdims=True)
 
     def share(own: Array, total: Array, unknown: float) -> Array:
-        return np.where(total > 0, own / np.where(total > 0, total, 1), unknown * seen)
+        return np.asarray(np.divide(own, total, out=float(unknown) * seen, where=total > 0))
 
     most = share(high, high + (all_low - low), unknown=1)
     least = share(low, low + (all_high - high) + 2.0**-52 * all_high, unknown=0)
     # A stored lse is off by its own rounding too, which grows with the scores.
-    e_lse = np.minimum((u + 4 * w) * (abs(row_peak(s)) + math.log(s.shape[-1])), 100)
-    most_rebuilt = np.minimum(share(high, all_low, unknown=HUGE), HUGE) * np.exp(e_lse)
-    least_rebuilt = share(low, all_high, unknown=0) * np.exp(-e_lse)
-    return p, np.maximum(most - p, p - least), np.maximum(most_rebuilt - p, p - least_rebuilt)
+    e_stored = (u + 4 * w) * (abs(peak) + math.log(s.shape[-1]))
+    stretch = np.exp(np.minimum(e_stored, 100))
+    most_rebuilt = np.minimum(share(high, all_low, unknown=HUGE), HUGE) * stretch
+    least_rebuilt = share(low, all_high, unknown=0) / stretch
+    # The lse lies between those of the lowest and the highest scores.
+    with np.errstate(all="ignore"):
+        e_lse = np.fmin(np.log(all_high / all_low), e_s.max(axis=-1, keepdims=True)) + e_stored
+    return WeightBounds(
+        np.maximum(most - p, p - least), np.maximum(most_rebuilt - p, p - least_rebuilt), e_lse
+    )

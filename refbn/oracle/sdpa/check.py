@@ -1,26 +1,25 @@
-"""check_attention: the pieces of this package, handed to the runner."""
+"""The checks of attention: the pieces of this package, handed to the runner."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from refbn.errors import InputError
 from refbn.nn.layer import Array
-from refbn.oracle.arrays import LAYOUTS, as_if_contiguous
 from refbn.oracle.choices import Picker
-from refbn.oracle.kind import Case, Kind
+from refbn.oracle.kind import Case, Kind, Results
 from refbn.oracle.outcome import Report
 from refbn.oracle.precision import Precision, precision_of
 from refbn.oracle.runner import Run, run_check
-from refbn.oracle.sdpa import bounds, cases
-from refbn.oracle.sdpa.conventions import Settings, settings_for
-from refbn.oracle.sdpa.mistakes.backward import backward_mistakes
-from refbn.oracle.sdpa.mistakes.numerics import numeric_mistakes
-from refbn.oracle.sdpa.mistakes.options import option_mistakes
-from refbn.oracle.sdpa.reference import evaluate
-from refbn.oracle.sdpa.signature import Signature, as_called, read_signature
+from refbn.oracle.sdpa import cases
+from refbn.oracle.sdpa.calls import as_called
+from refbn.oracle.sdpa.conventions import UNSUPPORTED, Settings, other_settings, settings_for
+from refbn.oracle.sdpa.expectation import expect
+from refbn.oracle.sdpa.interfaces import BATCH, PACKED, PAGED, Interface
+from refbn.oracle.sdpa.mistakes import CAUSES, known_mistakes, misreadings
+from refbn.oracle.sdpa.plans import FIRST_SHAPES, planned_pairs
+from refbn.oracle.sdpa.signature import read_signature
 
 
 def check_attention(
@@ -33,74 +32,130 @@ def check_attention(
 ) -> Report:
     """Check fn(q, k, v, **options), and raise AssertionError with a diagnosis if it is wrong.
 
-    It exercises the options that the signature names: mask, bias, causal, scale, window, softcap.
-    Gradients are checked too if fn returns (out, backward), or if backward= is given.
+    It exercises the options that the signature names: mask, bias, causal, scale, window, softcap
+    and sinks. Gradients are checked too if fn returns (out, backward), or if backward= is given.
     docs/oracle.md lists the presets and settings.
     """
-    run: Any = {key: settings.pop(key) for key in Run.__annotations__ if key in settings}
-    chosen, precision = settings_for(preset, settings), precision_of(dtype, accumulator)
-    signature = read_signature(fn, chosen, preset)
-    if signature.gqa_flag and "grouped" not in settings:
-        chosen = replace(chosen, grouped=True)
-    given = {"dtype": precision.name, "preset": preset, "accumulator": accumulator, **settings}
-    return run_check(attention_kind(precision, chosen, signature), fn, run, **given)
+    return _check(BATCH, fn, dtype, accumulator, {"preset": preset, **settings})
 
 
-def attention_kind(precision: Precision, settings: Settings, signature: Signature) -> Kind:
-    names = signature.names
+def check_packed_attention(
+    fn: Callable[..., Any], *, dtype: Any = "float32", accumulator: Any = None, **settings: Any
+) -> Report:
+    """Check fn(q, k, v, cu_seqlens_q, cu_seqlens_k, **options) against `packed_attention`.
+
+    The settings are those of check_attention. max_seqlen_q and max_seqlen_k are given if named.
+    """
+    return _check(PACKED, fn, dtype, accumulator, settings)
+
+
+def check_paged_attention(
+    fn: Callable[..., Any], *, dtype: Any = "float32", accumulator: Any = None, **settings: Any
+) -> Report:
+    """Check fn(q, k_pages, v_pages, page_table, lengths, **options) against `paged_attention`.
+
+    The settings are those of check_attention, with page_layout and page_sizes.
+    """
+    return _check(PAGED, fn, dtype, accumulator, settings)
+
+
+def _check(
+    interface: Interface, fn: Any, dtype: Any, accumulator: Any, given: dict[str, Any]
+) -> Report:
+    run: Any = {key: given.pop(key) for key in Run.__annotations__ if key in given}
+    precision = precision_of(dtype, accumulator)
+    if not interface.gradients and (run.get("backward") or run.get("gradients")):
+        raise InputError(f"check_{interface.name} checks the forward pass alone")
+    kind = attention_kind(interface, fn, precision, given)
+    return run_check(kind, fn, run, dtype=precision.name, accumulator=accumulator, **given)
+
+
+def attention_kind(
+    interface: Interface, fn: Any, precision: Precision, given: Mapping[str, Any]
+) -> Kind:
+    """`given` holds the user's preset and settings."""
+    settings = settings_for(given, interface.defaults)
+    if interface.ragged and settings.empty_rows == "mean":
+        raise InputError("empty_rows='mean' has no meaning for sequences of unequal lengths")
+    signature = read_signature(fn, interface, settings, given.get("preset"))
+    # A flag in the signature says what the function can do, unless a setting says otherwise.
+    implied: Any = dict.fromkeys(signature.flags.keys() - given.keys(), True)
+    settings, names = replace(settings, **implied), signature.names
     if "mask" in names and names["mask"] == names.get("bias"):  # one parameter holds one of them
         settings = replace(settings, exclusive=[*settings.exclusive, ("mask", "bias")])
     offered = [option for option in names if option not in settings.fixed]
 
     def build(pick: Picker) -> Case | None:
-        case = cases.build(pick, precision, settings, offered, signature.always)
-        if case is None:
-            return None
-        layouts = {}
-        if (
-            not settings.contiguous
-            and pick("memory", ("contiguous", "contiguous", "strided")) == "strided"
-        ):
-            arrays = [
-                "q",
-                "k",
-                "v",
-                "d_out",
-                *(name for name in ("mask", "bias") if name in case.options),
-            ]
-            layouts = {name: pick(f"{name} memory", LAYOUTS[2:]) for name in arrays}
-        called = as_called(case, settings, signature, layouts)
-        strided = any(not array.flags.c_contiguous for array in called.inputs.values())
-        return replace(called, regimes=case.regimes + ("non-contiguous arrays",) * strided)
+        case = cases.build(pick, precision, settings, offered, signature.always, interface.ragged)
+        return case and as_called(pick, case, interface, settings, signature)
 
-    def misread(call: Case) -> Array | None:
-        """Each input's memory is read as if it were contiguous."""
-        changes = {}
-        for name, array in call.inputs.items():
-            changes[name] = np.empty(call.exact()[name].shape)
-            settings.arrange(name, changes[name])[...] = as_if_contiguous(array)
-        return evaluate(call.exact().but(**changes))["out"]
+    def variants(raised: bool) -> Iterator[tuple[str, Kind]]:
+        for name, value in other_settings(settings, given, raised):
+            try:
+                variant = attention_kind(interface, fn, precision, {**given, name: value})
+            except InputError:
+                continue
+            yield f"{name}={value!r}", variant
 
-    notes = signature.notes
-    if not settings.grouped and "H" in settings.layout:
-        notes += ("Grouped key heads are exercised only with grouped=True.",)
-    return Kind(
-        "attention",
-        precision,
-        build,
-        partial(bounds.expect, precision=precision),
-        option_mistakes() | numeric_mistakes(precision) | backward_mistakes(),
-        arrange=settings.arrange,
-        notes=notes,
+    return replace(
+        results_kind(interface, precision, settings),
+        build=build,
         cases=400,
-        misreadings={"strides are ignored (to declare that, set contiguous=True)": misread},
+        first_shapes=FIRST_SHAPES,
+        notes=(*signature.notes, *_on_request(settings, offered)),
+        pairs=planned_pairs(offered, settings),
+        misreadings=misreadings(interface, settings),
+        causes=CAUSES,
+        variants=variants,
     )
 
 
-def default_kind(precision: Precision, changes: Mapping[str, Any]) -> Kind:
+def results_kind(interface: Interface, precision: Precision, settings: Settings) -> Kind:
+    """All that it takes to judge results and explain them, but not to make cases."""
+
+    def collect(case: Case, returned: Any) -> Results:
+        if not settings.lse:
+            return {"out": returned}
+        if not isinstance(returned, tuple | list) or len(returned) < 2:
+            raise ValueError("with lse=True it must return (out, lse)")
+        return {"out": returned[0], "lse": returned[1]}
+
+    def arrange(case: Case, name: str, array: Array) -> Array:
+        return interface.arrange(case.meaning or case, name, array, settings)
+
+    return Kind(
+        interface.name,
+        precision,
+        build=lambda pick: None,
+        expect=partial(expect, precision=precision, settings=settings),
+        mistakes=known_mistakes(precision, settings),
+        collect=collect,
+        arrange=arrange,
+        outputs=2 if settings.lse else 1,
+        asked=("lse",) * settings.lse,
+        summarise=cases.summarise,
+    )
+
+
+def default_kind(precision: Precision, given: Mapping[str, Any]) -> Kind:
     """The check of a function that takes every option under refbn's own name for it."""
 
     def every_option(q: Array, k: Array, v: Array, **options: Any) -> None: ...
 
-    settings = settings_for(None, changes)
-    return attention_kind(precision, settings, read_signature(every_option, settings, None))
+    return attention_kind(BATCH, every_option, precision, {"large": False, **given})
+
+
+def _on_request(settings: Settings, offered: list[str]) -> tuple[str, ...]:
+    idle = {
+        "grouped key heads (grouped=True)": not settings.grouped and "H" in settings.layout,
+        "a returned log-sum-exp (lse=True)": not settings.lse,
+        "a window open on one side (open_window=)": (
+            "window" in offered and settings.open_window == UNSUPPORTED
+        ),
+        "NaN in hidden keys (hidden_nan=True)": (
+            not settings.hidden_nan and bool({"mask", "causal", "window"} & set(offered))
+        ),
+        "large sizes (large=True)": not settings.large,
+    }
+    listed = ", ".join(name for name, left_out in idle.items() if left_out)
+    return (f"Exercised only on request: {listed}.",) if listed else ()

@@ -1,17 +1,23 @@
-"""The answer that every attention kernel is held to."""
+"""The answers that attention kernels are held to, in float64 whatever the inputs' dtype.
 
-from functools import partial
-from typing import Any
+Axes: B batch, H query heads, G key heads, T queries, S keys, K key width, V value width.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from refbn import nn
+from refbn.errors import InputError
+from refbn.nn.attention import dot_scores, require_shapes
+from refbn.nn.broadcasting import require_broadcast, unbroadcast
 from refbn.nn.layer import Array, Mask, Output
 from refbn.nn.masks import Align, Window, restrict
-from refbn.oracle.kind import Case
+from refbn.nn.softmax import row_peak
 
-GRADIENTS = ("dq", "dk", "dv", "dbias")
+Backward: TypeAlias = Callable[..., tuple[Array, ...]]
 
 
 def attention(
@@ -26,67 +32,103 @@ def attention(
     window: Window | None = None,
     softcap: float | None = None,
     align: Align = "top-left",
+    sinks: ArrayLike | None = None,
 ) -> Output[tuple[Array, ...]]:
-    """refbn.nn.attention in float64, whatever the inputs' dtype; the options are the same.
+    """softmax(scale q k' + bias, where allowed) v, with the options of refbn.nn.attention.
 
     q (B, H, T, K), k (B, G, S, K), v (B, G, S, V) -> (B, H, T, V), where G divides H.
     With fewer axes, there are no heads to group and the batch axes must be equal.
-    backward(d_out) gives (dq, dk, dv), and d_bias if there is a bias.
+    A sink is one more score in each row of a head, (H,). It takes weight, and has no value.
+    backward(d_out) gives (dq, dk, dv), then d_bias and d_sinks for those that were given.
     """
-    arrays = [np.array(x, dtype=np.float64) for x in (q, k, v)]
-    attend = partial(
-        nn.attention,
-        mask=mask,
-        bias=None if bias is None else np.asarray(bias),
-        causal=causal,
-        scale=scale,
-        window=window,
-        softcap=softcap,
-        align=align,
+    masks: Any = {"mask": mask, "bias": bias, "causal": causal, "window": window, "align": align}
+    (out, _), backward = attention_with_lse(
+        q, k, v, scale=scale, softcap=softcap, sinks=sinks, **masks
     )
-    out, backward = (
-        nn.grouped_attention(*arrays, attend=attend) if arrays[0].ndim > 3 else attend(*arrays)
+    return out, backward
+
+
+def attention_with_lse(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    mask: Mask | None = None,
+    bias: ArrayLike | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    softcap: float | None = None,
+    align: Align = "top-left",
+    sinks: ArrayLike | None = None,
+) -> tuple[tuple[Array, Array], Backward]:
+    """`attention`, and each row's lse = ln sum(exp(scores)), sink included.  -> (out, (B, H, T))
+
+    It is what merges two parts of the keys: out = exp(lse_1 - lse) out_1 + exp(lse_2 - lse) out_2.
+    A row with no scores has -inf. The derivative of lse is the weights, so backward(d_out, d_lse)
+    adds weights * d_lse to the gradient of the scores.
+    """
+    q, k, v = (np.array(x, dtype=np.float64) for x in (q, k, v))
+    (k, back_k), (v, back_v) = per_query_head(k, q), per_query_head(v, q)
+    require_shapes(q, k, v)
+    bias = None if bias is None else np.asarray(bias)
+
+    raw, back_raw = dot_scores(q, k, scale=scale, softcap=softcap)
+    of_keys, back_restrict = restrict(
+        raw, mask=mask, bias=bias, causal=causal, window=window, align=align
     )
-    return out, lambda d_out: backward(np.asarray(d_out, dtype=np.float64))
+    scores, n_keys = with_sinks(of_keys, sinks), k.shape[-2]
+    weights, back_softmax = nn.softmax(scores)
+    out, lse = weights[..., :n_keys] @ v, log_sum_exp(scores)
+
+    def backward(d_out: ArrayLike, d_lse: ArrayLike | None = None) -> tuple[Array, ...]:
+        d_out = _upstream("d_out", d_out, out)
+        d_scores = back_softmax(with_sinks(d_out @ v.mT, None if sinks is None else 0.0))
+        if d_lse is not None:
+            d_scores += weights * _upstream("d_lse", d_lse, lse)[..., None]
+        d_raw, *d_options = back_restrict(d_scores[..., :n_keys])
+        if sinks is not None:
+            d_options.append(unbroadcast(d_scores[..., -1].sum(axis=-1), np.shape(sinks)))
+        dq, dk = back_raw(d_raw)
+        return dq, back_k(dk), back_v(weights[..., :n_keys].mT @ d_out), *d_options
+
+    return (out, lse), backward
 
 
-def evaluate(case: Case, gradients: bool = False) -> dict[str, Array]:
-    """The results of an exact case. Its options may also say empty_rows="mean", as in JAX."""
-    options = dict(case.options)
-    averaged = options.pop("empty_rows", "zero") == "mean"
-    out, backward = attention(**case.inputs, **options)
-    results = {"out": out}
-    if gradients:
-        results.update(zip(GRADIENTS, backward(case.d_out), strict=False))
-    if averaged:  # an empty row has constant weights, so only v gets a gradient from it
-        uniform = ~allowed(case).any(axis=-1, keepdims=True) * np.full(case["k"].shape[2], 1.0)
-        uniform /= uniform.shape[-1]
-        results["out"] = out + uniform @ per_head(case, "v")
-        if gradients:
-            results["dv"] = results["dv"] + sum_groups(case, uniform.mT @ case.d_out)
-    return results
+def per_query_head(x: Array, q: Array) -> Output[Array]:
+    """k or v, copied so that neighbouring query heads share one.  (B, G, ...) -> (B, H, ...)"""
+    if not x.ndim == q.ndim > 3 or x.shape[-3] == q.shape[-3]:
+        return x, lambda dx: dx
+    if not x.shape[-3] or q.shape[-3] % x.shape[-3]:
+        raise InputError(
+            f"the key heads must divide the query heads, but q is {q.shape} and k or v {x.shape}"
+        )
+    group = q.shape[-3] // x.shape[-3]
+
+    def backward(dx: Array) -> Array:
+        return np.asarray(dx.reshape(*x.shape[:-2], group, *dx.shape[-2:]).sum(axis=-3))
+
+    return np.repeat(x, group, axis=-3), backward
 
 
-def restricted(case: Case, scores: Array) -> Array:
-    """Scores with the case's bias added, and -inf where it hides a key."""
-    names = ("mask", "bias", "causal", "window", "align")
-    options: Any = {name: case[name] for name in names if case[name] is not None}
-    return restrict(scores, **options)[0]
+def with_sinks(scores: Array, sinks: ArrayLike | None) -> Array:
+    """Each head's sink as a last column.  (..., H, T, S), (H,) -> (..., H, T, S + 1)"""
+    if sinks is None:
+        return scores
+    sinks = np.asarray(sinks, dtype=np.float64)
+    require_broadcast("sinks", sinks, scores.shape[-3:-2])
+    column = np.broadcast_to(sinks[..., None, None], (*scores.shape[:-1], 1))
+    return np.concatenate([scores, column], axis=-1)
 
 
-def allowed(case: Case) -> Mask:
-    """-> (B, H, T, S)"""
-    hidden: Mask = np.isneginf(
-        restricted(case, np.zeros((*case["q"].shape[:3], case["k"].shape[2])))
-    )
-    return ~hidden
+def log_sum_exp(scores: Array) -> Array:
+    """ln sum(exp(s)) = peak + ln sum(exp(s - peak)).  (..., S) -> (...)"""
+    peak = row_peak(scores)
+    with np.errstate(divide="ignore"):
+        return np.asarray(peak[..., 0] + np.log(np.exp(scores - peak).sum(axis=-1)))
 
 
-def per_head(case: Case, name: str) -> Array:
-    """k or v, with a copy for each query head.  (B, G, S, width) -> (B, H, S, width)"""
-    return np.repeat(case[name], case["q"].shape[1] // case[name].shape[1], axis=1)
-
-
-def sum_groups(case: Case, array: Array) -> Array:
-    """The backward pass of per_head."""
-    return np.asarray(array.reshape(*case["k"].shape[:2], -1, *array.shape[2:]).sum(axis=2))
+def _upstream(name: str, gradient: ArrayLike, result: Array) -> Array:
+    if np.shape(gradient) != result.shape:
+        raise InputError(f"{name} must have shape {result.shape}, not {np.shape(gradient)}")
+    return np.asarray(gradient, dtype=np.float64)

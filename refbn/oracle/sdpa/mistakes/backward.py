@@ -4,36 +4,44 @@ from functools import partial
 
 import numpy as np
 
-from refbn import nn
 from refbn.nn.attention import score_scale
 from refbn.nn.broadcasting import unbroadcast
 from refbn.oracle.kind import UNPREDICTABLE, Case, Mistake, Results
-from refbn.oracle.sdpa.mistakes.parts import empty, scores
-from refbn.oracle.sdpa.reference import per_head, restricted, sum_groups
+from refbn.oracle.sdpa.meaning import empty_rows, evaluate, per_head, restricted
+from refbn.oracle.sdpa.mistakes.parts import scores, weights
+from refbn.oracle.sdpa.reference import per_query_head
+
+FORGOTTEN = ("mask", "causal", "window", "bias", "sinks")
 
 
-def _backward(c: Case, slip: str) -> Results:
+def _backward(c: Case, slip: str, fused: bool = False) -> Results:
     """The backward pass, with one line wrong."""
     q, k, v, dy = c["q"], per_head(c, "k"), per_head(c, "v"), np.asarray(c.d_out)
     scale, s = score_scale(q, c["scale"]), scores(c)
-    forgotten = {slip: None} if slip in ("mask", "causal", "window", "bias") else {}
-    p, g = nn.softmax(restricted(c.but(**forgotten), s))[0], dy @ v.mT
-    right = p * (g - np.vecdot(p, g)[..., None])
-    ds = {"delta": p * g, "diagonal": p * (1 - p) * g}.get(slip, right)
+    forgotten = {slip: None} if slip in FORGOTTEN else {}
+    p, g = weights(c.but(**forgotten), restricted(c.but(**forgotten), s)), dy @ v.mT
+    if fused:  # it rebuilds p from the saved lse, and takes delta from the saved output
+        saved = evaluate(c)
+        lse = np.nan_to_num(saved["lse"], neginf=np.inf)[..., None]
+        p = np.exp(restricted(c.but(**forgotten), s) - lse)
+    delta = np.vecdot(dy, saved["out"]) if fused else np.vecdot(p, g)
+    ds = {"delta": p * g, "diagonal": p * (1 - p) * g}.get(slip, p * (g - delta[..., None]))
+    if c.d_lse is not None and slip != "d_lse":
+        ds = ds + p * c.d_lse[..., None] * (-1 if slip == "d_lse sign" else 1)
     s = s + (np.nan_to_num(c["bias"], neginf=0) if slip == "late" and c["bias"] is not None else 0)
     raw = ds if c["softcap"] is None or slip == "softcap" else ds * (1 - (s / c["softcap"]) ** 2)
     factor = {"no scale": 1, "scale twice": scale**2, "default scale": q.shape[3] ** -0.5}.get(
         slip, scale
     )
     results = {"dq": factor * raw @ k, "dk": factor * raw.mT @ q, "dv": p.mT @ dy}
-    group = q.shape[1] // c["k"].shape[1]
+    group, (_, sum_groups) = q.shape[1] // c["k"].shape[1], per_query_head(c["k"], q)
     for name in ("dk", "dv"):
         chosen = {
             "first head": results[name][:, ::group],
             "last head": results[name][:, group - 1 :: group],
         }
         results[name] = chosen.get(
-            slip, sum_groups(c, results[name]) / (group if slip == "mean head" else 1)
+            slip, sum_groups(results[name]) / (group if slip == "mean head" else 1)
         )
     if (bias := c["bias"]) is not None:
         first = ds[(0,) * (4 - bias.ndim)][tuple(slice(n) for n in bias.shape)]
@@ -59,10 +67,9 @@ def backward_mistakes() -> dict[str, Mistake]:
         "softcap": "the backward pass leaves out the softcap's derivative",
         "late": "the softcap's derivative is taken after the bias is added",
         "bias capped": "the gradient of the bias is multiplied by the softcap's derivative",
-        **{
-            name: f"the backward pass ignores {name}"
-            for name in ("mask", "causal", "window", "bias")
-        },
+        **{name: f"the backward pass ignores {name}" for name in FORGOTTEN},
+        "d_lse": "the backward pass ignores d_lse (if that is meant, set lse_gradient=False)",
+        "d_lse sign": "the backward pass takes d_lse with the wrong sign",
         "first head": "grouped heads' gradients are not summed: only the first is kept",
         "last head": "grouped heads' gradients are not summed: only the last is kept",
         "mean head": "grouped heads' gradients are averaged, not summed",
@@ -78,12 +85,18 @@ def backward_mistakes() -> dict[str, Mistake]:
     def poisoned(c: Case) -> Results | None:
         return (
             {name: UNPREDICTABLE + 0 * x for name, x in _backward(c, "").items()}
-            if empty(c).any()
+            if empty_rows(c).any()
             else None
         )
 
     return {
         **{label: partial(_backward, slip=slip) for slip, label in slips.items()},
+        **{
+            f"the backward pass rebuilds the weights without {name}": partial(
+                _backward, slip=name, fused=True
+            )
+            for name in FORGOTTEN
+        },
         "a gradient is missing: it is zero, as if the input were detached": zero,
         "a fully masked row spoils the backward pass": poisoned,
     }

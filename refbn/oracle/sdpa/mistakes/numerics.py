@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from refbn import nn
 from refbn.nn.attention import score_scale
 from refbn.nn.layer import Array
 from refbn.oracle.kind import UNPREDICTABLE, Case, Mistake
 from refbn.oracle.precision import Precision
-from refbn.oracle.sdpa.mistakes.parts import empty, in_rows, only, peak, scores, when
-from refbn.oracle.sdpa.reference import allowed, per_head, restricted
+from refbn.oracle.sdpa.meaning import allowed, empty_rows, per_head, restricted
+from refbn.oracle.sdpa.mistakes.parts import in_rows, only, peak, scores, weights, when
+from refbn.oracle.sdpa.reference import with_sinks
 
 TILES = (4, 8, 16, 32, 64, 128, 256)
+FLOAT16_LARGEST = 65504
 
 
 def _tile_mistakes(tile: int) -> dict[str, Mistake]:
@@ -22,8 +23,8 @@ def _tile_mistakes(tile: int) -> dict[str, Mistake]:
 
     def padded(c: Case) -> Array:
         extra = [(0, 0)] * 3 + [(0, -c["k"].shape[2] % tile)]
-        weights = nn.softmax(np.pad(restricted(c, scores(c)), extra))[0]
-        return np.asarray(weights[..., : c["k"].shape[2]] @ per_head(c, "v"))
+        spread = weights(c, np.pad(restricted(c, scores(c)), extra))
+        return np.asarray(spread[..., : c["k"].shape[2]] @ per_head(c, "v"))
 
     def not_rescaled(c: Case, total_too: bool) -> Array:
         s = restricted(c, scores(c))
@@ -33,7 +34,8 @@ def _tile_mistakes(tile: int) -> dict[str, Mistake]:
             np.exp(s - np.where(np.isneginf(m), 0, m))
             for m in (running[..., ends], running[..., -1:])
         )
-        total = (stale if total_too else fresh).sum(axis=-1, keepdims=True)
+        sink = np.exp(with_sinks(s[..., :0], c["sinks"]) - running[..., -1:])
+        total = sum(x.sum(axis=-1, keepdims=True) for x in (stale if total_too else fresh, sink))
         return np.asarray(stale @ per_head(c, "v") / np.where(total == 0, 1, total))
 
     def unwritten(c: Case) -> Array:
@@ -41,7 +43,7 @@ def _tile_mistakes(tile: int) -> dict[str, Mistake]:
         return in_rows(c, np.arange(n) >= (n - n % tile or n), UNPREDICTABLE)
 
     def first_masked(c: Case) -> Array:
-        return in_rows(c, ~allowed(c)[..., :tile].any(axis=-1) & ~empty(c), np.nan)
+        return in_rows(c, ~allowed(c)[..., :tile].any(axis=-1) & ~empty_rows(c), np.nan)
 
     return {
         f"the last partial tile of keys is dropped (tiles of {tile})": when("k", dropped),
@@ -71,7 +73,7 @@ def numeric_mistakes(precision: Precision) -> dict[str, Mistake]:
 
     def peak_of_all(c: Case) -> Array:
         unmasked = restricted(c.but(mask=None, causal=None, window=None), scores(c)).max(axis=-1)
-        return in_rows(c, ~empty(c) & (unmasked - peak(c) > limit), UNPREDICTABLE)
+        return in_rows(c, ~empty_rows(c) & (unmasked - peak(c) > limit), UNPREDICTABLE)
 
     def tanh_overflow(c: Case) -> Array | None:
         if c["softcap"] is None:
@@ -79,14 +81,20 @@ def numeric_mistakes(precision: Precision) -> dict[str, Mistake]:
         beyond = 2 * scores(c.but(softcap=None)) / c["softcap"] > (709 if limit > 99 else 88.7)
         return in_rows(c, (beyond & allowed(c)).any(axis=-1), np.nan)
 
+    def sum_overflow(c: Case) -> Array:
+        unnormalised = np.exp(restricted(c, scores(c)) - peak(c)[..., None])
+        total = np.maximum(abs(unnormalised @ per_head(c, "v")).max(-1), unnormalised.sum(-1))
+        return in_rows(c, total > 0.99 * FLOAT16_LARGEST, UNPREDICTABLE)
+
     limit = {"float16": 10, "float64": 708}.get(precision.name, 87)  # where exp leaves the range
     mistakes: dict[str, Mistake] = {}
     for tile in TILES:
         mistakes.update(_tile_mistakes(tile))
     return mistakes | {
         "overflow: q k' exceeds the range of its dtype (see max_score=60000)": overflow,
-        "the running maximum starts at 0, so a row of very negative scores underflows": lambda c: (
-            in_rows(c, peak(c) < -limit, UNPREDICTABLE)
+        "a sum over the keys is kept in float16, and overflows": sum_overflow,
+        "the running maximum starts at 0 or the like, not -inf, so low scores underflow": (
+            lambda c: in_rows(c, peak(c) < -limit, UNPREDICTABLE)
         ),
         "the maximum is taken before masking, so the keys that remain underflow": peak_of_all,
         "the softcap's tanh is made of exps, which overflow": tanh_overflow,

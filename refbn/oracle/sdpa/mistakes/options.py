@@ -8,16 +8,24 @@ import numpy as np
 from refbn import nn
 from refbn.nn.attention import score_scale
 from refbn.nn.layer import Array
-from refbn.oracle.kind import UNPREDICTABLE, Case, Mistake
+from refbn.oracle.kind import Case, Mistake
 from refbn.oracle.sdpa.conventions import OPTIONS
-from refbn.oracle.sdpa.mistakes.parts import empty, from_scores, in_rows, only, peak, scores, when
-from refbn.oracle.sdpa.reference import allowed, evaluate, per_head, restricted
+from refbn.oracle.sdpa.meaning import allowed, empty_rows, evaluate, in_reach, per_head, restricted
+from refbn.oracle.sdpa.mistakes.parts import (
+    from_scores,
+    in_rows,
+    only,
+    peak,
+    scores,
+    weights,
+    when,
+)
+
+OPEN = 10**9  # a side of a window that has no limit
 
 
 def _shifted_causal(c: Case, shift: int) -> dict[str, Any]:
-    n_queries, n_keys = c["q"].shape[2], c["k"].shape[2]
-    offset = n_keys - n_queries if c["align"] == "bottom-right" else 0
-    return {"causal": False, **only(c, np.tri(n_queries, n_keys, offset + shift, dtype=bool))}
+    return {"causal": False, **only(c, in_reach(c.but(window=None), shift=shift))}
 
 
 def _filled(c: Case, fill: float, add: bool) -> Array:
@@ -25,12 +33,20 @@ def _filled(c: Case, fill: float, add: bool) -> Array:
     return from_scores(c, np.where(allowed(c.but(bias=None)), s, s + fill if add else fill))
 
 
-def _hidden_before_softcap(c: Case) -> Array | None:
-    if c["softcap"] is None:
-        return None
-    return from_scores(
-        c, c["softcap"] * np.tanh(restricted(c, scores(c.but(softcap=None))) / c["softcap"])
-    )
+def _before_softcap(mask: bool, bias: bool) -> Mistake:
+    def mistake(c: Case) -> Array | None:
+        if c["softcap"] is None:
+            return None
+        hides, adds = c.but(bias=None), c.but(mask=None, causal=None, window=None)
+        s = scores(c.but(softcap=None))
+        for step in [hides] * mask + [adds] * bias:
+            s = restricted(step, s)
+        s = c["softcap"] * np.tanh(s / c["softcap"])
+        for step in [hides] * (not mask) + [adds] * (not bias):
+            s = restricted(step, s)
+        return from_scores(c, s)
+
+    return mistake
 
 
 def _without(option: str, given: str) -> Mistake:
@@ -41,13 +57,13 @@ def _default_scale(rule: Callable[[Case], float]) -> Mistake:
     return lambda c: None if c["scale"] is not None else evaluate(c.but(scale=rule(c)))["out"]
 
 
-def _window(change: Callable[[int, int], tuple[int | None, int | None]]) -> Mistake:
+def _window(change: Callable[[int, int], tuple[int, int]]) -> Mistake:
     def sides(c: Case) -> dict[str, Any]:
-        left, right = change(*c["window"])
-        if any(side is not None and side < 0 for side in (left, right)):  # not even the diagonal
-            gap = np.arange(c["k"].shape[2]) - np.arange(c["q"].shape[2])[:, None]
-            return {"window": None, **only(c, (-(left or 0) <= gap) & (gap <= (right or 0)))}
-        return {"window": (left, right)}
+        left, right = change(*(OPEN if side is None else side for side in c["window"]))
+        # A side of -1 leaves out even the diagonal, so it is a side of 0, moved.
+        from_left = in_reach(c.but(window=(max(left, 0), None), causal=False), shift=int(left < 0))
+        to_right = in_reach(c.but(window=(None, max(right, 0)), causal=False), shift=min(right, 0))
+        return {"window": None, **only(c, from_left & to_right)}
 
     return when("window", sides)
 
@@ -62,7 +78,7 @@ def _first_of(axis: int) -> Mistake:
 
 def _other_layout(c: Case) -> Array | None:
     swapped = {name: array.swapaxes(1, 2) for name, array in c.inputs.items()}
-    if c["q"].shape[:3] != c["k"].shape[:3] or c["mask"] is not None or c["bias"] is not None:
+    if c["q"].shape[:3] != c["k"].shape[:3] or {"mask", "bias", "sinks", "lengths"} & {*c.options}:
         return None
     return evaluate(c.but(**swapped))["out"].swapaxes(1, 2)
 
@@ -79,7 +95,7 @@ def option_mistakes() -> dict[str, Mistake]:
 
     return {
         "NaN from a fully masked row (to leave such rows out, set empty_rows='unsupported')": (
-            lambda c: in_rows(c, empty(c), np.nan)
+            lambda c: in_rows(c, empty_rows(c), np.nan)
         ),
         "a fully masked row gives v's mean, as a finite -inf does (see empty_rows='mean')": when(
             "q", lambda c: {"empty_rows": "mean"}
@@ -129,13 +145,26 @@ def option_mistakes() -> dict[str, Mistake]:
             lambda left, right: (left - 1, right - 1)
         ),
         "the window's sides are swapped": _window(lambda left, right: (right, left)),
-        "the window's right side is ignored": _window(lambda left, right: (left, None)),
+        "the window's right side is ignored": _window(lambda left, right: (left, OPEN)),
         "a window side of 0 is taken as no limit": _window(
-            lambda left, right: (left or None, right or None)
+            lambda left, right: (left or OPEN, right or OPEN)
         ),
         "a left window of 0 is taken as no limit": _window(
-            lambda left, right: (left or None, right)
+            lambda left, right: (left or OPEN, right)
         ),
+        "a window is ignored if one side is open": _window(
+            lambda left, right: (OPEN, OPEN) if OPEN in (left, right) else (left, right)
+        ),
+        "an open side of a window is taken as 0": _window(
+            lambda left, right: (left % OPEN, right % OPEN)
+        ),
+        "an open side of a window is taken as the number -1": _window(
+            lambda left, right: (-1 if left == OPEN else left, -1 if right == OPEN else right)
+        ),
+        "the sinks are multiplied by the scale": when(
+            "sinks", lambda c: {"sinks": c["sinks"] * scale(c)}
+        ),
+        "the first head's sink is used for all": when("sinks", lambda c: {"sinks": c["sinks"][:1]}),
         "grouped heads are tiled (0 1 0 1), not repeated (0 0 1 1)": when("k", tiled),
         "the scale is missing: scores are not divided by sqrt(width)": _default_scale(lambda c: 1),
         "the scale is 1 / width, not 1 / sqrt(width)": _default_scale(lambda c: 1 / width(c)),
@@ -171,7 +200,11 @@ def option_mistakes() -> dict[str, Mistake]:
         "the bias is added before the scale": when(
             "bias", lambda c: {"bias": np.where(np.isinf(c["bias"]), -np.inf, c["bias"] * scale(c))}
         ),
-        "the mask or bias comes before the softcap, which undoes it": _hidden_before_softcap,
+        "the mask comes before the softcap, which undoes it": _before_softcap(
+            mask=True, bias=False
+        ),
+        "the bias comes before the softcap": _before_softcap(mask=False, bias=True),
+        "the mask and bias come before the softcap": _before_softcap(mask=True, bias=True),
         "the softcap clips, where it should use tanh": lambda c: (
             c["softcap"]
             and from_scores(
@@ -186,7 +219,7 @@ def option_mistakes() -> dict[str, Mistake]:
         ),
         "masked scores are set to 0, not to -inf": lambda c: _filled(c, 0, add=False),
         "the mask is applied after the softmax, with no renormalising": lambda c: (
-            nn.softmax(restricted(c.but(mask=None, causal=None, window=None), scores(c)))[0]
+            weights(c, restricted(c.but(mask=None, causal=None, window=None), scores(c)))
             * allowed(c)
             @ per_head(c, "v")
         ),
@@ -194,7 +227,7 @@ def option_mistakes() -> dict[str, Mistake]:
             c, -1e4, add=True
         ),
         "masking sets a large finite number, not -inf, and low scores fall below it": (
-            lambda c: np.where(empty(c)[..., None], UNPREDICTABLE, _filled(c, -1e4, add=False))
+            lambda c: _filled(c, -1e4, add=False)
         ),
         "the first batch entry's mask or bias is used for all": _first_of(0),
         "the first head's mask or bias is used for all": _first_of(1),

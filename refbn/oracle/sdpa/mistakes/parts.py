@@ -9,7 +9,8 @@ from refbn import nn
 from refbn.nn.attention import dot_scores
 from refbn.nn.layer import Array
 from refbn.oracle.kind import Case, Mistake
-from refbn.oracle.sdpa.reference import allowed, evaluate, per_head, restricted
+from refbn.oracle.sdpa.meaning import evaluate, per_head, restricted
+from refbn.oracle.sdpa.reference import with_sinks
 
 
 def when(option: str, change: Callable[[Case], dict[str, Any]]) -> Mistake:
@@ -21,8 +22,13 @@ def scores(c: Case) -> Array:
     return dot_scores(c["q"], per_head(c, "k"), scale=c["scale"], softcap=c["softcap"])[0]
 
 
+def weights(c: Case, s: Array) -> Array:
+    """Of the keys, which share the softmax with the sink if there is one."""
+    return nn.softmax(with_sinks(s, c["sinks"]))[0][..., : s.shape[-1]]
+
+
 def from_scores(c: Case, s: Array) -> Array:
-    return np.asarray(nn.softmax(s)[0] @ per_head(c, "v"))
+    return np.asarray(weights(c, s) @ per_head(c, "v"))
 
 
 def in_rows(c: Case, rows: Array, value: Any) -> Array:
@@ -31,12 +37,8 @@ def in_rows(c: Case, rows: Array, value: Any) -> Array:
 
 def peak(c: Case) -> Array:
     """Each row's largest score, or 0 if it has none."""
-    top = restricted(c, scores(c)).max(axis=-1)
+    top = with_sinks(restricted(c, scores(c)), c["sinks"]).max(axis=-1)
     return np.where(np.isneginf(top), 0, top)
-
-
-def empty(c: Case) -> Array:
-    return np.asarray(~allowed(c).any(axis=-1))
 
 
 def only(c: Case, keep: Array) -> dict[str, Any]:

@@ -1,0 +1,196 @@
+"""The right results of a case, each with its bound and its typical error.
+
+A large case is worked in pieces, so that memory does not grow with queries times keys. A piece is
+some queries of one group of heads. Values, bounds and variances all add up from piece to piece.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from refbn.nn.attention import score_scale
+from refbn.nn.broadcasting import unbroadcast
+from refbn.nn.layer import Array
+from refbn.oracle.kind import Case, Expected, Rows
+from refbn.oracle.precision import SAFETY, Precision
+from refbn.oracle.sdpa.bounds import HUGE, backward_bounds, forward_bounds
+from refbn.oracle.sdpa.conventions import Settings
+from refbn.oracle.sdpa.meaning import evaluate, gradient_names, in_reach, sizes
+from refbn.oracle.sdpa.reference import per_query_head
+from refbn.oracle.sdpa.steps import backward_steps, forward_steps
+from refbn.oracle.sdpa.systematic import repeats_of, scale_error, shared_errors
+from refbn.oracle.sdpa.variances import (
+    Repeats,
+    Rounding,
+    backward_variances,
+    forward_variances,
+    rounding_of,
+)
+
+PIECE = 2**15  # scores, so that a piece's arrays stay in the processor's cache
+FEWEST_QUERIES = 96  # in a piece, since each goes through all of k and v
+
+
+class Piece(NamedTuple):
+    batch: slice
+    heads: slice
+    key_heads: slice
+    queries: slice
+
+    def of(self, name: str, array: Array) -> Array:
+        """A view of the part of an input, option or result that this piece has a share in."""
+        if name.endswith("sinks"):
+            return array[self.heads]
+        if name in ("k", "v", "dk", "dv"):
+            return array[self.batch, self.key_heads]
+        array = array[(None,) * (4 - array.ndim)] if name.endswith(("mask", "bias")) else array
+        parts = zip((self.batch, self.heads, self.queries), array.shape, strict=False)
+        return array[tuple(part if size > 1 else slice(None) for part, size in parts)]
+
+    def cut(self, case: Case) -> Case:
+        arrays = {name: self.of(name, array) for name, array in case.arrays().items()}
+        d_out, d_lse = arrays.pop("d_out", None), arrays.pop("d_lse", None)
+        if case["causal"] or case["window"] or case["lengths"]:  # positions must not start again
+            reach = in_reach(case, self.queries)
+            reach = reach[self.batch] if len(reach) > 1 else reach
+            arrays["mask"] = reach & arrays.get("mask", True)
+        part = case.but(**arrays, causal=False, window=None, lengths=None)
+        return replace(part, d_out=d_out, d_lse=d_lse)
+
+
+def pieces(case: Case) -> Iterator[Piece]:
+    (batch, heads, n_queries, n_keys), key_heads = sizes(case), case["k"].shape[1]
+    if math.prod(sizes(case)) <= 2 * PIECE:
+        yield Piece(*[slice(None)] * 4)
+        return
+    group = heads // key_heads
+    step = max(FEWEST_QUERIES, PIECE // (group * n_keys))
+    for b, g, block in np.ndindex(batch, key_heads, math.ceil(n_queries / step)):
+        spans = (b, 1), (g, group), (g, 1), (block, step)
+        yield Piece(*(slice(i * size, (i + 1) * size) for i, size in spans))
+
+
+def expect(
+    case: Case, gradients: bool, precision: Precision, settings: Settings
+) -> dict[str, Expected]:
+    unit = settings.lse_unit
+    if case.d_lse is not None:
+        case = replace(case, d_lse=unit * case.d_lse)
+    # In float64 the bound is tight enough, and the reference's own errors are as large.
+    r = rounding_of(precision, settings.unrounded) if precision.u > 2.0**-53 else None
+    sums = _sums(case)
+    totals = _totals(case, gradients, precision, r, sums)
+    shared = shared_errors(case, totals["value"]["lse"], precision, settings.unrounded)
+
+    expected = {}
+    for name, value in totals["value"].items():
+        bound = np.asarray(SAFETY * totals["bound"][name])
+        bound[~(bound < HUGE**0.5)] = np.inf
+        found = Expected(value, bound, rows=_rows(case, name, value.shape))
+        # A bias that is the same for every key has a gradient of zero, from errors that cancel.
+        if r is not None and not (name == "dbias" and value.shape[-1:] in ((), (1,))):
+            terms, drift = totals["variance"][name], abs(totals["drift"][name])
+            size = np.where(np.isinf(value), 0, abs(value))
+            stored = r.stored + r.of_gradient(sums[name]) if name in sums else 0
+            typical = np.sqrt(terms + stored * size**2 + drift**2) + precision.eta
+            typical[~(terms > 0) | np.isinf(value) | np.isinf(bound)] = np.inf
+            found = replace(
+                found,
+                typical=typical,
+                systematic=drift + (shared.backward if name in sums else shared.forward) * size,
+            )
+        expected[name] = found
+    lse = expected["lse"]
+    lse.bound[np.isinf(lse.value)] = np.inf if settings.empty_lse == "any" else 0
+    return expected | {"lse": replace(lse.arranged(lambda x: unit * x), rows=lse.rows)}
+
+
+def _totals(
+    case: Case, gradients: bool, precision: Precision, r: Rounding | None, sums: Mapping[str, int]
+) -> dict[str, dict[str, Array]]:
+    """Each quantity of each result, added up over the pieces."""
+    shapes = {"out": (*sizes(case)[:3], case["v"].shape[3]), "lse": sizes(case)[:3]}
+    shapes |= {name: case[name[1:]].shape for name in gradient_names(case)}
+    totals: dict[str, dict[str, Array]] = defaultdict(dict)
+    repeats = repeats_of(case)
+    for piece in pieces(case):
+        own = Repeats(piece.of("q", repeats.queries), piece.of("q", repeats.keys))
+        for quantity, found in _work(piece.cut(case), gradients, precision, r, own, sums).items():
+            for name, array in found.items():
+                if name not in totals[quantity]:
+                    totals[quantity][name] = np.zeros(shapes[name])
+                part = piece.of(name, totals[quantity][name])
+                part += array.reshape(part.shape)
+    return totals
+
+
+def _work(
+    case: Case,
+    gradients: bool,
+    precision: Precision,
+    r: Rounding | None,
+    repeats: Repeats,
+    sums: Mapping[str, int],
+) -> dict[str, dict[str, Array]]:
+    """One piece's share of each quantity, for each result."""
+    x, values = forward_steps(case), evaluate(case, gradients)
+    b = backward_steps(case, x) if gradients else None
+    e = forward_bounds(x, precision)
+    bounds = {"out": e.out, "lse": e.lse} | (backward_bounds(x, b, e, precision, sums) if b else {})
+    found = {"value": values, "bound": _folded(case, bounds)}
+    if r is None:
+        return found
+
+    var = forward_variances(x, r, repeats)
+    variances = {"out": var.out, "lse": var.lse}
+    variances |= backward_variances(x, b, var, r, repeats, sums) if b else {}
+    for name, array in variances.items():
+        holds = var.linear.all(axis=-2, keepdims=True) if name in ("dk", "dv") else var.linear
+        np.copyto(array, np.inf, where=~holds)
+    scale = score_scale(case["q"], case["scale"])
+    moved = evaluate(case.but(scale=scale * (1 + scale_error(scale, precision))), gradients)
+    drift = {name: moved[name] - value for name, value in values.items()}
+    drift["lse"][np.isinf(values["lse"])] = 0
+    return found | {"variance": _folded(case, variances), "drift": drift}
+
+
+def _folded(case: Case, errors: dict[str, Array]) -> dict[str, Array]:
+    """From the terms of Steps to those of the case: no sink among the keys, and shared heads."""
+    n_keys, folded = sizes(case)[3], dict(errors)
+    _, sum_groups = per_query_head(case["k"][..., :0], case["q"])
+    for name in errors.keys() & {"dk", "dv"}:
+        folded[name] = sum_groups(errors[name][:, :, :n_keys])
+    if "dbias" in errors:
+        folded["dbias"] = unbroadcast(errors["dbias"][..., :n_keys], case["bias"].shape)
+    if "dsinks" in errors:
+        folded["dsinks"] = errors["dsinks"][..., -1].sum(axis=(0, 2))
+    return folded
+
+
+def _sums(case: Case) -> dict[str, int]:
+    """How many terms each element of a gradient adds up."""
+    _, heads, n_queries, n_keys = sizes(case)
+    sums = {"dq": n_keys, "dk": n_queries, "dv": n_queries, "group": heads // case["k"].shape[1]}
+    if case["bias"] is not None:
+        sums["dbias"] = math.prod(sizes(case)) // case["bias"].size
+    if case["sinks"] is not None:
+        sums["dsinks"] = len(case["q"]) * n_queries
+    return sums
+
+
+def _rows(case: Case, name: str, shape: tuple[int, ...]) -> Rows:
+    names = {
+        "dk": ("batch entry", "key head", "key"),
+        "dv": ("batch entry", "key head", "key"),
+        "dsinks": ("head",),
+    }.get(name, ("batch entry", "head", "query"))
+    counts = ((1,) * (4 - len(shape)) + shape if name == "dbias" else shape)[: len(names)]
+    number = np.arange(math.prod(counts))
+    number = number.reshape(shape if name in ("lse", "dsinks") else (*shape[:-1], 1)[: len(shape)])
+    # The errors of a key's row all come from the queries, so it takes as many of those.
+    independent = sizes(case)[2] if "key" in names else counts[-1]
+    return Rows(number, dict(zip(names, counts, strict=True)), independent)

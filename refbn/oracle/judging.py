@@ -24,6 +24,7 @@ class Grade(NamedTuple):
     fault: str | None = None
     test: str | None = None  # that it failed; None for a wrong shape
     wrong_rows: Array | None = None
+    inconclusive: bool = False  # it passed, but both tests were too lax for that to mean anything
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,16 @@ class Verdict:
         near_zero = (abs(got) < 0.01) & (abs(expected.value) <= room)
         return bool(wrong.any() and near_zero[wrong].all())
 
-    @cached_property
+    @property
     def inconclusive(self) -> set[str]:
-        """The results for which both tests are too lax to mean anything."""
-        return {name for name, expected in self.expected.items() if _too_lax(expected)}
+        return {name for name, grade in self.grades.items() if grade.inconclusive}
+
+    @property
+    def gradients_conclusive(self) -> bool:
+        """Of those that are not zero anyway, as is that of a bias which all keys share."""
+        names = self.grades.keys() & self.case.gradients
+        telling = {name for name in names if not self.expected[name].is_zero} or names
+        return not telling & self.inconclusive
 
 
 def judge(kind: Kind, subject: Subject, case: Case) -> Verdict:
@@ -109,12 +116,12 @@ def error_share(got: Array, value: Array, limit: Array) -> Array:
     return share
 
 
-def _too_lax(expected: Expected) -> bool:
+def _too_lax(expected: Expected, tolerance: Array) -> bool:
     finite = np.isfinite(expected.value)  # the log-sum-exp of a row with no keys is not
     if not finite.any():
         return False
     size = 1 if expected.is_zero else abs(expected.value).mean(where=finite)
-    return not expected.tolerance.mean(where=finite) <= LOOSE * size
+    return not tolerance.mean(where=finite) <= LOOSE * size
 
 
 def _in_range(expected: Expected, largest: float) -> Expected:
@@ -146,10 +153,11 @@ def _grade(name: str, got: Array, expected: Expected) -> Grade:
         )
         return Grade(share, 0, fault, BOUND, _wrong_rows(got, expected))
     if (found := typical_test(name, got, expected)) is None:
-        return Grade(share)
+        return Grade(share, inconclusive=_too_lax(expected, bound))
     if found.share > 1:
-        return Grade(share, float(found.share), found.fault, TYPICAL, found.wrong_rows)
-    return Grade(share, float(found.share))
+        return Grade(share, found.share, found.fault, TYPICAL, found.wrong_rows)
+    tolerance = np.minimum(bound, found.limit * np.asarray(expected.typical))
+    return Grade(share, found.share, inconclusive=_too_lax(expected, tolerance))
 
 
 def _wrong_rows(got: Array, expected: Expected) -> Array | None:

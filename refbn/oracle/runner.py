@@ -30,7 +30,7 @@ from refbn.randomness import generator
 Build: TypeAlias = Callable[[Picker], Case | None]
 Cases: TypeAlias = Iterator[tuple[Picker, Case]]
 
-FOR_JAX: "Run" = {"cases": 101, "cases_per_shape": 25}  # it takes seconds to compile for a shape
+FOR_JAX: "Run" = {"cases": 76, "cases_per_shape": 25}  # it takes seconds to compile for a shape
 TO_CHECK_GRADIENTS = (
     "Return (out, backward), give backward=, or leave autograd on. If the cases were inconclusive, "
     "allow more cases or shorter lengths, or check a wider dtype."

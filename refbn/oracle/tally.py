@@ -34,7 +34,7 @@ class Tally:
             self.missed_pairs = [pair for pair in self.missed_pairs if not {*pair} <= {*regimes}]
         if gradients & set(verdict.expected):
             self.counts["gradients"] += 1
-            self.counts["inconclusive gradients"] += bool(lax & gradients)
+            self.counts["inconclusive gradients"] += not verdict.gradients_conclusive
             for name in sorted(gradients - set(verdict.expected)):
                 self.notes[f"It gave no {name} to check."] = None
         self.notes.update(dict.fromkeys(verdict.notes))

@@ -1,65 +1,132 @@
-"""The time of a default check, and its verdicts beside torch.testing.assert_close."""
+"""The time of a default check, and its verdicts beside those of torch.testing.assert_close.
+
+Takes "time" or "verdicts" to run one part.
+"""
 
 import itertools
-from functools import partial
+import sys
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
 
 from tests.benchmarks.harness import race, report  # isort: skip
 
+import jax
 import numpy as np
 import torch
 
 from refbn import oracle
 from refbn.oracle.adapters import Adapter, prepared
-from refbn.oracle.judging import Subject, judge
+from refbn.oracle.calling import Subject, call
+from refbn.oracle.judging import judge_results
 from refbn.oracle.precision import precision_of
 from refbn.oracle.runner import generate_cases
 from refbn.oracle.sdpa.check import attention_kind
-from refbn.oracle.sdpa.conventions import settings_for
-from refbn.oracle.sdpa.signature import read_signature
+from refbn.oracle.sdpa.interfaces import BATCH
 from tests.oracle.kernels import BUGS, tiled, to_bfloat16
 from tests.peers.honest_kernels import honest_kernel
 
-
-def verdicts(kernel, dtype, preset=None, **settings):
-    """The outputs of a default check's 400 cases, which go on after a failure."""
-    chosen = settings_for(preset, settings)
-    kind = attention_kind(precision_of(dtype), chosen, read_signature(kernel, chosen, preset))
-    kernel = prepared(kernel, dtype, gradients=False) if isinstance(kernel, Adapter) else kernel
-    cases = itertools.islice(generate_cases(kind.build, 0), kind.cases)
-    return [judge(kind, Subject(kernel, gradients=False), case) for _, case in cases]
+SDPA = torch.nn.functional.scaled_dot_product_attention
+RTOL = {"float32": 1.3e-6, "float16": 1e-3, "bfloat16": 1.6e-2}  # those of assert_close
 
 
-def torch_objects(verdict, dtype):
-    pair = verdict.results["out"], verdict.expected["out"].value
+def default_cases(kernel, dtype, settings):
+    """(kind, case) for a default check's cases. Each is worked out once, for any kernel."""
+    kind = attention_kind(BATCH, kernel, precision_of(dtype), settings)
+    for _, case in itertools.islice(generate_cases(kind.build, 0), kind.cases):
+        once = cache(partial(kind.expect, case.exact()))
+        yield replace(kind, expect=lambda _, gradients, once=once: once(gradients)), case
+
+
+def answer(kind, kernel, case, gradients=False):
+    if isinstance(kernel, Adapter):
+        kernel = prepared(kernel, kind.precision.name, gradients)
+    return call(kind, Subject(kernel, gradients=gradients), case).results
+
+
+class Flags(NamedTuple):
+    refbn: bool
+    assert_close: bool
+    tolerances: float  # the worst error, in assert_close's tolerances
+    rms: float
+
+
+def flags(kind, case, results):
+    verdict, dtype = judge_results(kind, case, results), getattr(torch, kind.precision.name)
+    got, right = (
+        torch.tensor(x).to(dtype) for x in (results["out"], verdict.expected["out"].value)
+    )
     try:
-        torch.testing.assert_close(*(torch.tensor(x).to(getattr(torch, dtype)) for x in pair))
+        torch.testing.assert_close(got, right)
+        objects = False
     except AssertionError:
-        return True
-    return False
+        objects = True
+    error = (got.double() - right.double()).abs().nan_to_num(torch.inf)
+    worst = (error / (1e-5 + RTOL[kind.precision.name] * right.double().abs())).max()
+    rms = np.sqrt(np.mean((results["out"] - verdict.expected["out"].value) ** 2))
+    return Flags(verdict.failed, objects, float(worst), np.nan_to_num(rms, nan=np.inf))
 
 
-def flagged(judged, dtype):
-    shares = np.mean([(each.failed, torch_objects(each, dtype)) for each in judged], axis=0)
-    return f"bound {shares[0]:.1%}, assert_close {shares[1]:.1%} of {len(judged):,}"
+def shares(flagged):
+    ours, theirs = np.mean([each[:2] for each in flagged], axis=0)
+    return f"refbn {ours:.1%}, assert_close {theirs:.1%} of {len(flagged):,}"
 
 
-(seconds,) = race(partial(oracle.check_attention, tiled()), repeats=3)
-report("A default check, forward and backward", f"{seconds:.1f} s", "< 10 s", seconds < 10)
+def broken_cases(dtype):
+    """A case counts as broken if the bug changed its output at all, if only in the last bit."""
+    store = to_bfloat16 if dtype == "bfloat16" else None
+    honest, pairs = tiled(store=store), []
+    for kind, case in default_cases(honest, dtype, {"grouped": True}):
+        right = answer(kind, honest, case)
+        usual = flags(kind, case, right)
+        for bug in set(BUGS) - {"in place"}:
+            wrong = answer(kind, tiled(bug, store=store), case)
+            if wrong and not np.array_equal(wrong["out"], right["out"]):
+                pairs.append((flags(kind, case, wrong), usual))
+    broken = [each for each, _ in pairs]
+    met = sum(each.refbn - each.assert_close for each in broken) >= 0
+    report(f"Broken cases caught, {dtype}", shares(broken), "as many", met)
+    worse = [each for each, usual in pairs if each.rms >= 5 * usual.rms]
+    report("  with 5 times the honest error or more", shares(worse))
+    widest = max(usual.tolerances for _, usual in pairs)
+    caught = np.mean([each.tolerances > widest for each in broken])
+    report("  assert_close, widened to pass the honest one", f"{caught:.1%}, at {widest:,.0f}x")
 
-for dtype in ("float32", "float16", "bfloat16"):
-    kernels = [honest_kernel(name, dtype) for name in ("tiled", "torch math", "torch flash")]
-    honest = [verdicts(kernel, dtype, **settings) for kernel, settings in kernels]
-    report(f"False alarms, {dtype}", flagged(list(itertools.chain(*honest)), dtype))
-    # A case counts as broken if the bug changed its output at all, if only in the last bit.
-    broken = [
-        [
-            wrong
-            for wrong, right in zip(verdicts(kernel, dtype, grouped=True), honest[0], strict=True)
-            if wrong.results and not np.array_equal(wrong.results["out"], right.results["out"])
-        ]
-        for kernel in (tiled(bug, store=to_bfloat16 if dtype[0] == "b" else None) for bug in BUGS)
+
+def honest_cases(dtype):
+    flagged = []
+    for name in ("tiled", "torch math", "torch flash"):
+        kernel, settings = honest_kernel(name, dtype)
+        for kind, case in default_cases(kernel, dtype, settings):
+            flagged.append(flags(kind, case, answer(kind, kernel, case)))
+    report(f"False alarms, {dtype}", shares(flagged))
+
+
+def conclusive_gradients():
+    kernel, settings = honest_kernel("torch math", "bfloat16")
+    found = [
+        ("Gaussian inputs" in case.regimes, verdict.gradients_conclusive)
+        for kind, case in default_cases(kernel, "bfloat16", settings)
+        if "dq" in (results := answer(kind, kernel, case, gradients=True))
+        for verdict in [judge_results(kind, case, results)]
     ]
-    broken = [changed for changed in broken if changed]
-    report(f"Broken cases caught, {dtype}", flagged(list(itertools.chain(*broken)), dtype))
-    caught = sum(any(each.failed for each in changed) for changed in broken)
-    report(f"Broken forward passes caught, {dtype}", f"{caught} of {len(broken)}")
+    gaussian, conclusive = np.array(found).T
+    share = conclusive[gaussian].mean()
+    measured = f"{share:.1%} of {gaussian.sum()} Gaussian; {conclusive.mean():.1%} of all"
+    report("Conclusive gradients, bfloat16", measured, ">= 90%", share >= 0.9)
+
+
+if "verdicts" not in sys.argv:
+    for dtype in ("float32", "bfloat16"):
+        work = partial(oracle.check_attention, SDPA, preset="torch", dtype=dtype)
+        (seconds,) = race(work, repeats=1)
+        report(f"A default check of torch, {dtype}", f"{seconds:.1f} s", "< 30 s", seconds < 30)
+    work = partial(oracle.check_attention, jax.nn.dot_product_attention, preset="jax")
+    (seconds,) = race(work, repeats=1)  # a second run would find everything compiled
+    report("A default check of JAX", f"{seconds:.1f} s", "< 30 s", seconds < 30)
+
+if "time" not in sys.argv:
+    conclusive_gradients()
+    for dtype in ("float32", "float16", "bfloat16"):
+        honest_cases(dtype)
+        broken_cases(dtype)

@@ -170,6 +170,7 @@ def _regimes(case: Case, made: dict[str, Any], on: list[str]) -> tuple[str, ...]
     (_, heads, n_queries, n_keys), (width, value_width) = full, (case[x].shape[3] for x in "kv")
     has_keys = seen.any(axis=-1)
     gaussian = made["numbers"] == "normal" and made["values"] == "plain"
+    gaussian &= made.get("bias values", "plain") == "plain"
     regimes = {
         length_regime(n_queries, n_keys): True,
         LARGE_REGIMES["tiles"]: min(n_queries, n_keys) > 128,

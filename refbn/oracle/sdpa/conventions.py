@@ -16,7 +16,7 @@ COMMON_OPTIONS = ("mask", "bias", "causal", "scale", "window", "softcap")
 OPTIONS = (*COMMON_OPTIONS, "sinks")
 WIDTHS = (1, 2, 2, 3, 4, 4, 5, 8, 8, 16, 17, 32, 64, 80, 128)
 UNSUPPORTED = "unsupported"
-STEPS = ("scores", "lse", "sums")  # that a kernel may keep as exact as its accumulator
+STEPS = ("q", "scores", "lse", "sums")  # that a kernel may keep as exact as its accumulator
 CHOICES = {
     "mask_true": ("attend", "block"),
     "align": ("top-left", "bottom-right"),

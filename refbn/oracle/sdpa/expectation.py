@@ -22,7 +22,7 @@ from refbn.oracle.sdpa.conventions import Settings
 from refbn.oracle.sdpa.meaning import evaluate, gradient_names, in_reach, sizes
 from refbn.oracle.sdpa.reference import per_query_head
 from refbn.oracle.sdpa.steps import backward_steps, forward_steps
-from refbn.oracle.sdpa.systematic import repeats_of, scale_error, shared_errors
+from refbn.oracle.sdpa.systematic import delta_drift, repeats_of, scale_error, shared_errors
 from refbn.oracle.sdpa.variances import (
     Repeats,
     Rounding,
@@ -93,7 +93,8 @@ def expect(
         found = Expected(value, bound, rows=_rows(case, name, value.shape))
         # A bias that is the same for every key has a gradient of zero, from errors that cancel.
         if r is not None and not (name == "dbias" and value.shape[-1:] in ((), (1,))):
-            terms, drift = totals["variance"][name], abs(totals["drift"][name])
+            terms = totals["variance"][name]
+            drift = abs(totals["scale drift"][name]) + np.abs(totals["delta drift"].get(name, 0))
             size = np.where(np.isinf(value), 0, abs(value))
             stored = r.stored + r.of_gradient(sums[name]) if name in sums else 0
             typical = np.sqrt(terms + stored * size**2 + drift**2) + precision.eta
@@ -152,10 +153,15 @@ def _work(
         holds = var.linear.all(axis=-2, keepdims=True) if name in ("dk", "dv") else var.linear
         np.copyto(array, np.inf, where=~holds)
     scale = score_scale(case["q"], case["scale"])
-    moved = evaluate(case.but(scale=scale * (1 + scale_error(scale, precision))), gradients)
+    error = scale_error(scale, precision) if max(r.q, r.scores) == r.stored else precision.w
+    moved = evaluate(case.but(scale=scale * (1 + error)), gradients)
     drift = {name: moved[name] - value for name, value in values.items()}
     drift["lse"][np.isinf(values["lse"])] = 0
-    return found | {"variance": _folded(case, variances), "drift": drift}
+    found |= {"variance": _folded(case, variances), "scale drift": drift}
+    if b is not None:
+        by_delta = {k: a for k, a in delta_drift(x, b, precision).items() if k in values}
+        found["delta drift"] = _folded(case, by_delta)
+    return found
 
 
 def _folded(case: Case, errors: dict[str, Array]) -> dict[str, Array]:
@@ -191,6 +197,8 @@ def _rows(case: Case, name: str, shape: tuple[int, ...]) -> Rows:
     counts = ((1,) * (4 - len(shape)) + shape if name == "dbias" else shape)[: len(names)]
     number = np.arange(math.prod(counts))
     number = number.reshape(shape if name in ("lse", "dsinks") else (*shape[:-1], 1)[: len(shape)])
-    # The errors of a key's row all come from the queries, so it takes as many of those.
-    independent = sizes(case)[2] if "key" in names else counts[-1]
+    # Rows also share errors. A query's lse reaches every key, and differs only along the width.
+    # A rounded key reaches every query, through a matrix of key width by value width.
+    widths = case["k"].shape[3] * case["v"].shape[3]
+    independent = min(sizes(case)[2], shape[-1]) if "key" in names else min(counts[-1], widths)
     return Rows(number, dict(zip(names, counts, strict=True)), independent)

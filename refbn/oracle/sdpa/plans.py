@@ -50,10 +50,10 @@ _SIZES = ("form", "batch", "heads", "lengths", "queries", "keys", "width")
 FIRST_SHAPES = tuple(
     dict(zip(_SIZES, sizes, strict=True))
     for sizes in [
-        ("any", 2, (4, 2), "unequal", 7, 9, 8),
-        ("tiles", 1, (2, 2), "equal", 257, 257, 64),
+        ("any", 2, (4, 2), "unequal", 19, 33, 5),
+        ("tiles", 1, (2, 2), "equal", 193, 193, 64),
         ("long cache", 1, (2, 1), "unequal", 1, 32_769, 8),
-        ("any", 3, (3, 3), "unequal", 65, 33, 17),
+        ("any", 3, (3, 3), "unequal", 9, 7, 17),
     ]
 )
 ROUNDS = 18  # a default check goes through the list of forms at least so many times

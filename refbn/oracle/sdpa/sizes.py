@@ -13,10 +13,11 @@ SMALL_FORMS = ("any",) * 12 + ("decoding", "decoding", "few keys", "many heads")
 LARGE_FORMS = ("tiles", "long cache")
 # These keep a default check to some seconds. They give way to the lengths and widths that are set.
 MOST_SCORES = (70_000, 160_000)  # in a small case, and in a large one
-MOST_KEYS = 1_100_000  # elements of k, with a copy for each query head
+MOST_PRODUCTS = 30_000_000  # in q k'
+MOST_KEYS = 700_000  # elements of k, with a copy for each query head
 
 LONG = (129, 257, 259, 513, 770, 1025, 2049, 4099)
-TILED = (129, 130, 160, 191, 192, 193, 255, 256, 257, 258, 320, 384, 385, 512, 513, 640, 769, 1025)
+TILED = (129, 129, 130, 160, 191, 192, 193, 255, 256, 257, 258, 320, 384, 385, 512, 513, 640, 1025)
 CACHES = (
     8193,
     16_385,
@@ -66,7 +67,9 @@ def pick_sizes(pick: Picker, form: str, settings: Settings, ragged: bool) -> Siz
 
     widths = usual = sorted(settings.widths)
     if large and settings.widths is WIDTHS:
-        widths, usual = ALL_WIDTHS, [x for x in WIDE if x * batch * heads * n_keys <= MOST_KEYS]
+        rows = batch * heads * n_keys
+        widest = min(MOST_KEYS // rows, max(64, MOST_PRODUCTS // (rows * n_queries)))
+        widths, usual = ALL_WIDTHS, [width for width in WIDE if width <= widest]
     width = pick("width", widths, usual or [8])
     alike = settings.same_widths or pick("widths", ("equal", "unequal")) == "equal"
     value_width = width if alike else pick("value width", widths, usual or [8])
@@ -75,7 +78,7 @@ def pick_sizes(pick: Picker, form: str, settings: Settings, ragged: bool) -> Siz
 
 def affords_gradients(pick: Picker, n: Sizes) -> bool:
     """To judge dk and dv of a long cache of wide heads takes seconds, so only some cases do."""
-    if n.batch * n.heads * n.keys * max(n.width, n.value_width) <= 2 * MOST_KEYS:
+    if n.batch * n.heads * n.keys * max(n.width, n.value_width) <= 3 * MOST_KEYS:
         return True
     return pick("passes", ("both", *["forward"] * 5)) == "both"
 

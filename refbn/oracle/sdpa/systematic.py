@@ -11,6 +11,7 @@ from refbn.nn.layer import Array
 from refbn.oracle.kind import Case
 from refbn.oracle.precision import Precision
 from refbn.oracle.sdpa.meaning import sizes
+from refbn.oracle.sdpa.steps import BackwardSteps, Steps
 from refbn.oracle.sdpa.variances import Repeats
 
 
@@ -21,6 +22,16 @@ def scale_error(scale: float, precision: Precision) -> float:
     forms = [(scale, 1), (1 / scale, 1), (scale * math.log2(math.e), 1), (math.sqrt(scale), 2)]
     errors = [times * abs(float(precision.round(x)) / x - 1) for x, times in forms]
     return min(max(errors), 2 * precision.u)
+
+
+def delta_drift(x: Steps, b: BackwardSteps, precision: Precision) -> dict[str, Array]:
+    """What the sums over queries change by, if delta is too small in every row.
+
+    Like rows round it alike, as under the upstream gradient of out.sum().
+    """
+    ds = 2 * precision.u * b.delta * x.p
+    raw = ds if x.tanh is None else ds * (1 - x.tanh**2)
+    return {"dk": x.scale * raw.mT @ x.q, "dbias": ds}
 
 
 class Shared(NamedTuple):
@@ -39,7 +50,8 @@ def shared_errors(
     # The two passes may round the part that all scores have in common differently.
     q = case["q"].mean(axis=2).reshape(*case["k"].shape[:2], -1, case["q"].shape[3])
     common = score_scale(q, case["scale"]) * np.vecdot(q, case["k"].mean(axis=2, keepdims=True))
-    backward = forward + 2 * precision.u * float(abs(common).max())
+    rounds_scores = not {"q", "scores"} <= set(unrounded)
+    backward = forward + 2 * precision.u * float(abs(common).max()) * rounds_scores
     if "lse" not in unrounded and np.isfinite(lse).any():
         # Rows whose lse differs by less than a step of the format all round it the same way.
         finite = np.ma.masked_invalid(lse)

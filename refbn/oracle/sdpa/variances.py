@@ -24,6 +24,7 @@ class Rounding(NamedTuple):
     """The variance of one rounding of x, over x^2."""
 
     stored: float
+    q: float  # or k, once it is scaled
     scores: float
     lse: float
     sums: float  # of a gradient, from one tile to the next
@@ -56,8 +57,8 @@ class ForwardVariances(NamedTuple):
 def rounding_of(precision: Precision, unrounded: Collection[str]) -> Rounding:
     wide = (4 * precision.w) ** 2 / 3  # exp and division may be a few units off
     stored = max(precision.u**2 / 3, wide)
-    scores, lse, sums = (wide if step in unrounded else stored for step in STEPS)
-    return Rounding(stored, scores, lse, sums, precision.w, precision.eta**2 / 3)
+    q, scores, lse, sums = (wide if step in unrounded else stored for step in STEPS)
+    return Rounding(stored, q, scores, lse, sums, precision.w, precision.eta**2 / 3)
 
 
 def forward_variances(x: Steps, r: Rounding, repeats: Repeats) -> ForwardVariances:
@@ -66,12 +67,13 @@ def forward_variances(x: Steps, r: Rounding, repeats: Repeats) -> ForwardVarianc
 
     # Scores: q or k is scaled and stored; so may the product be, before the scale and after it.
     of_dot = r.of_sum(width)
-    var_s = (r.stored + of_dot) * x.scale**2 * q2 @ k2.mT + (2 * r.scores + of_dot) * x.product**2
+    var_s = (r.q + of_dot) * x.scale**2 * q2 @ k2.mT + (2 * r.scores + of_dot) * x.product**2
     var_s += r.underflow * (2 + q2.sum(-1, keepdims=True) + k2.sum(-1)[..., None, :])
     capped = x.product
     if x.softcap is not None and x.tanh is not None:
         capped = x.softcap * x.tanh
-        var_s = var_s * (1 - x.tanh**2) ** 2 + 2 * r.scores * capped**2
+        nearest = np.maximum(abs(x.product) - 4 * np.sqrt(var_s), 0)  # where tanh is steepest
+        var_s = var_s * (1 - np.tanh(nearest / x.softcap) ** 2) ** 2 + 2 * r.scores * capped**2
     # Then the bias is added, if there is one, and the peak is taken off.
     s = np.where(x.seen, x.s, 0)
     below = row_peak(x.s) - s
@@ -128,7 +130,7 @@ def backward_variances(
 
     def terms(name: str, var_ds: Array) -> Array:
         """Of scale ds, with the rounding of the scaled q or k that it multiplies."""
-        relative = r.stored + r.of_gradient(sums[name]) / 2
+        relative = r.q + r.of_gradient(sums[name]) / 2
         return np.asarray(x.scale**2 * (var_ds + relative * ds2) + underflow)
 
     shared = var.lse * (ds @ x.k) ** 2 + var_delta * (p @ x.k) ** 2

@@ -3,6 +3,7 @@
 import traceback
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -93,6 +94,7 @@ def dtype_notes(given: str, returned: set[str]) -> tuple[str, ...]:
 
 def _forward_and_backward(kind: Kind, subject: Subject, case: Case, answer: Answer) -> None:
     inputs = list(case.inputs.values())
+    _disturb(subject, case.earlier)
     returned, backward = subject.function(*inputs, **case.options), None
     if isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1]):
         returned, backward = returned
@@ -113,7 +115,7 @@ def _forward_and_backward(kind: Kind, subject: Subject, case: Case, answer: Answ
         return
 
     if case.later is not None:  # as the next layer of a model would
-        subject.function(*case.later.inputs.values(), **case.later.options)
+        _disturb(subject, case.later)
         for name, value in named.items():
             if not np.array_equal(_numbers(name, value), answer.results[name], equal_nan=True):
                 raise Overwritten(name)
@@ -123,6 +125,12 @@ def _forward_and_backward(kind: Kind, subject: Subject, case: Case, answer: Answ
     elif backward is not None:
         gradients = backward(case.d_out, *d_lse.values())
     answer.results.update(_named_gradients(case, gradients))
+
+
+def _disturb(subject: Subject, case: Case | None) -> None:
+    if case is not None:
+        with suppress(Exception):  # it is no case of the check, and `skip` never saw it
+            subject.function(*case.inputs.values(), **case.options)
 
 
 def _named_gradients(case: Case, gradients: Any) -> dict[str, Array]:

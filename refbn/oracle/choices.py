@@ -21,7 +21,7 @@ Choose: TypeAlias = Callable[[str, Sequence[Any], Sequence[Any]], Any]  # (name,
 SEEDS = range(1000)
 # The choices that decide the shapes of arrays.
 SIZES = {"batch", "heads", "keys", "queries", "length", "lengths", "shape", "sequences"}
-SIZES |= {"width", "widths", "head width", "value width", "form", "page size"}
+SIZES |= {"width", "widths", "head width", "value width", "form", "page size", "query length"}
 SIZES |= {f"{name} shares axis {axis}" for name in ("mask", "bias") for axis in range(4)}
 
 

@@ -22,15 +22,25 @@ PATIENCE = 20  # seconds for each step of explaining; reached only at large size
 Model: TypeAlias = Callable[[Verdict], Array | None]  # the wrong result; None if it cannot show
 
 
+class Fit(NamedTuple):
+    """Of a model to one result."""
+
+    left_open: int = 0  # elements for which it predicts no value
+    residual: float = 0.0  # the share of the error that it does not explain
+
+
 class Evidence(NamedTuple):
-    explained: int  # other failures that the model reproduces
+    """For a model, from all the cases."""
+
+    explained: int  # other failures that it reproduces
     refuted: int  # passes where it predicts a failure
     lucky: int  # passes where it predicts any value at all
-    vague: int  # elements, in all cases, for which it predicts no value
-    guess: bool
+    left_open: int
+    residual: float  # the median
+    guess: bool  # it says where the result is wrong, and nothing confirms how
 
     def rank(self) -> tuple[float, int]:
-        return self.refuted + self.lucky / 4 - self.explained, self.vague
+        return self.refuted + self.lucky / 4 - self.explained, self.left_open
 
 
 def diagnose(kind: Kind, failure: Verdict, others: Sequence[Verdict]) -> tuple[str | None, str]:
@@ -38,48 +48,77 @@ def diagnose(kind: Kind, failure: Verdict, others: Sequence[Verdict]) -> tuple[s
     if (name := failure.wrong) is None:
         return None, ""
     others = [v for v in others if name in v.expected and v.wrong in (None, name) and not v.faint]
-    others = [verdict for verdict in others if verdict.wrong or name not in verdict.inconclusive]
     failures = [verdict for verdict in others if verdict.wrong]
-
-    def weigh(model: Model) -> Evidence | None:
-        """None if the model does not fit."""
-        if (own := _reproduces(kind, model, failure, name)) is None:
-            return None
-        guess = bool(own) and not _broke_down(failure, name)
-        if guess and not kind.guesses:
-            return None  # it says where the result is wrong, and nothing confirms how
-        fits = [(verdict.wrong, _reproduces(kind, model, verdict, name)) for verdict in others]
-        found = Evidence(
-            explained=sum(bool(wrong) and fit is not None for wrong, fit in fits),
-            refuted=sum(not wrong and fit is None for wrong, fit in fits),
-            lucky=sum(not wrong and bool(fit) for wrong, fit in fits),
-            vague=own + sum(fit or 0 for _, fit in fits),
-            guess=guess,
-        )
-        fitting = found.explained >= MOST * len(failures) and found.refuted <= found.explained / 4
-        return found if fitting else None
+    passes = [v for v in others if not v.wrong and name not in v.inconclusive]
+    weigh = partial(_weigh, kind, name, failure, failures, passes)
 
     factor = _common_factor([failure, *failures], name)
     scaled = weigh(lambda verdict: factor * verdict.expected[name].value) if factor else None
     digits = 6 if kind.precision.u < 1e-6 else 3
     about_factor = f"All of {name} is {factor:.{digits}g} times the right value. " if scaled else ""
 
-    deadline, ranked = time.monotonic() + PATIENCE, {}
-    for label, mistake in {**kind.mistakes, **kind.misreadings}.items():
+    suspects = {**kind.mistakes, **kind.misreadings}
+    if failure.in_gradient and kind.backward_mistakes:
+        suspects = dict(kind.backward_mistakes)
+    deadline, fitting = time.monotonic() + PATIENCE, {}
+    for label, mistake in suspects.items():
         model = partial(_predict, kind, mistake, name, label in kind.misreadings)
-        if time.monotonic() < deadline and (found := weigh(model)) is not None:
-            ranked[label] = found
-    best = min(ranked, key=lambda label: ranked[label].rank(), default=None)
-    if best is None or (scaled and scaled.rank() < ranked[best].rank()):
+        if time.monotonic() < deadline and (found := weigh(model)):
+            fitting[label] = found
+    if not (best := _unbeaten(fitting, scaled)):
         return None, about_factor + NO_MISTAKE
-    if ranked[best].guess:
-        return best, f"Possible mistake: {best}.\nIt explains where this is wrong, but not how."
-    support = f" and {ranked[best].explained} of {len(failures)} other failures" if failures else ""
-    advice = f"{about_factor}Likely mistake: {best}.\nIt reproduces this result{support}."
-    rivals = [label for label in ranked if label != best and ranked[label] == ranked[best]]
+
+    label, *rivals = best
+    if fitting[label].guess:
+        return label, f"Possible mistake: {label}.\nIt explains where this is wrong, but not how."
+    support = f" and {fitting[label].explained} of {len(failures)} other failures" * bool(failures)
+    advice = f"{about_factor}Likely mistake: {label}.\nIt reproduces this result{support}."
     if rivals and not others:
         advice += f" On this one input, so does: {'; '.join(rivals[:3])}."
-    return best, advice
+    return label, advice
+
+
+def _weigh(
+    kind: Kind,
+    name: str,
+    failure: Verdict,
+    failures: Sequence[Verdict],
+    passes: Sequence[Verdict],
+    model: Model,
+) -> Evidence | None:
+    """None if the model does not fit."""
+    if (own := _fit(kind, model, failure, name)) is None:
+        return None
+    guess = bool(own.left_open) and not _broke_down(failure, name)
+    if guess and not kind.guesses:
+        return None
+    explained, agreed = (
+        [fit for verdict in verdicts if (fit := _fit(kind, model, verdict, name)) is not None]
+        for verdicts in (failures, passes)
+    )
+    refuted = len(passes) - len(agreed)
+    if len(explained) < MOST * len(failures) or refuted > min(1, len(explained) / 4):
+        return None
+    return Evidence(
+        explained=len(explained),
+        refuted=refuted,
+        lucky=sum(bool(fit.left_open) for fit in agreed),
+        left_open=sum(fit.left_open for fit in [own, *explained, *agreed]),
+        residual=float(np.median([fit.residual for fit in [own, *explained]])),
+        guess=guess,
+    )
+
+
+def _unbeaten(fitting: Mapping[str, Evidence], scaled: Evidence | None) -> list[str]:
+    """The mistakes that no other, and no constant factor, fits more often or much more closely."""
+    field = [*fitting.values(), *([scaled] if scaled else [])]
+    top = min((each.rank() for each in field), default=None)
+    closest = min((each.residual for each in field if each.rank() == top), default=0)
+    return [
+        label
+        for label, each in fitting.items()
+        if each.rank() == top and each.residual <= 2 * closest + 1e-3
+    ]
 
 
 def _predict(kind: Kind, mistake: Mistake, name: str, raw: bool, verdict: Verdict) -> Array | None:
@@ -89,30 +128,31 @@ def _predict(kind: Kind, mistake: Mistake, name: str, raw: bool, verdict: Verdic
     return None if value is None else kind.arrange(verdict.case, name, value)
 
 
-def _reproduces(kind: Kind, model: Model, verdict: Verdict, name: str) -> int | None:
-    """None if the model does not give this result; else, how many elements it leaves open."""
+def _fit(kind: Kind, model: Model, verdict: Verdict, name: str) -> Fit | None:
+    """None if the model does not give this result."""
     with np.errstate(all="ignore"):
         if (value := model(verdict)) is None:
-            return None if verdict.wrong else 0
+            return None if verdict.wrong else Fit()
         got, right = verdict.results[name], verdict.expected[name]
         if value.shape != got.shape:
             return None
-        comparable = got.shape == right.value.shape
         size = abs(value[np.isfinite(value)]).max(initial=0)
-        slack = (4 * kind.precision.u + 64 * kind.precision.w) * size
-        # To predict a wrong shape is evidence in itself.
-        close = abs(got - value) <= slack + (right.tolerance if comparable else size / 20 + 1e-3)
-        left_open, numeric = value == UNPREDICTABLE, np.isfinite(value) & np.isfinite(got)
-        if verdict.wrong and comparable:
-            # What the model leaves unexplained must be small beside what there is to explain.
-            judged = numeric & np.isfinite(right.value) & np.isfinite(right.bound)
-            rest, error = (np.linalg.norm((got - x)[judged]) for x in (value, right.value))
-            if rest > error / 2 and (numeric | (got == right.value)).all():
-                return None
-            if rest < error / 20:  # the mistake may well round more than the right sum would
-                close |= numeric
+        numeric, residual = np.isfinite(value) & np.isfinite(got), 0.0
+        if got.shape != right.value.shape:  # to predict a wrong shape is evidence in itself
+            close = abs(got - value) <= size / 20 + 1e-3
+        else:
+            slack = (4 * kind.precision.u + 64 * kind.precision.w) * size
+            close = abs(got - value) <= slack + right.tolerance
+            if verdict.wrong and (numeric | (got == right.value)).all():
+                judged = numeric & np.isfinite(right.value) & np.isfinite(right.bound)
+                rest, error = (np.linalg.norm((got - x)[judged]) for x in (value, right.value))
+                if (residual := float(rest / (error or 1))) > 1 / 2:
+                    return None
+                # The wrong computation may well round more than the right one would.
+                close |= numeric & (residual < 1 / 20)
         same = np.where(np.isnan(value), ~np.isfinite(got), close | (got == value))
-    return int(left_open.sum()) if (same | left_open).all() else None
+    left_open = value == UNPREDICTABLE
+    return Fit(int(left_open.sum()), residual) if (same | left_open).all() else None
 
 
 def _broke_down(failure: Verdict, name: str) -> bool:

@@ -25,7 +25,9 @@ class Case:
     regimes: tuple[str, ...] = ()  # what the case exercises, for the report
     meaning: "Case | None" = field(default=None, repr=False)  # the same call in refbn's conventions
     d_lse: Array | None = None  # the upstream gradient of a returned log-sum-exp
-    later: "Case | None" = field(default=None, repr=False)  # a call made before the backward pass
+    # Calls that are made before this one, and between it and its backward pass, to disturb it.
+    earlier: "Case | None" = field(default=None, repr=False)
+    later: "Case | None" = field(default=None, repr=False)
 
     def __getitem__(self, name: str) -> Any:
         """An input or option, or None if the call leaves it out."""
@@ -75,7 +77,7 @@ class Expected:
     def arranged(self, arrange: Callable[[Array], Array]) -> "Expected":
         arrays = self.value, self.bound, self.typical, self.systematic
         value, bound, typical, systematic = (x if x is None else arrange(x) for x in arrays)
-        rows = self.rows and self.rows._replace(number=arrange(self.rows.number))
+        rows = self.rows and Rows(arrange(self.rows.number), self.rows.axes, self.rows.independent)
         return Expected(np.asarray(value), np.asarray(bound), typical, systematic, rows)
 
     @cached_property
@@ -124,6 +126,8 @@ class Kind:
     # Where no model can give the wrong numbers, as of a sampler, their place may suggest a name.
     guesses: bool = False
     summarise: Callable[[Case], str] = lambda case: ""  # its sizes and options, in words
+    # If given, these alone are tried for a wrong gradient: at large sizes each model is dear.
+    backward_mistakes: Mapping[str, Mistake] = field(default_factory=dict)
     # Mistakes that depend on how arrays lie in memory, which get the call and not its meaning.
     misreadings: Mapping[str, Mistake] = field(default_factory=dict)
     # For a choice that cannot change the right answer: the mistake, if the failure needs it.

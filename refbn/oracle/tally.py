@@ -30,7 +30,10 @@ class Tally:
         if lax - gradients or lax == set(verdict.expected):
             self.counts["inconclusive"] += 1
         else:
-            self.covered.update(regimes := verdict.case.regimes)
+            # A regime of the gradients counts only if they were judged.
+            judged = verdict.gradients_conclusive and gradients & set(verdict.expected)
+            regimes = [name for name in verdict.case.regimes if judged or "gradient" not in name]
+            self.covered.update(regimes)
             self.missed_pairs = [pair for pair in self.missed_pairs if not {*pair} <= {*regimes}]
         if gradients & set(verdict.expected):
             self.counts["gradients"] += 1

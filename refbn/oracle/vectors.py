@@ -40,6 +40,8 @@ def write_vectors(
     require_count("cases", cases, least=1)
     if fixed := settings.keys() & OTHER_CONVENTIONS:
         raise InputError(f"vectors keep refbn's own conventions, so {listing(fixed)} cannot be set")
+    if settings.get("large"):
+        raise InputError("the large cases would take gigabytes; ask for one size with lengths=")
     precision = precision_of(dtype)
     kind = default_kind(
         precision, {"options": COMMON_OPTIONS, **settings, "contiguous": True, "mask_axes": 4}

@@ -124,6 +124,10 @@ if "verdicts" not in sys.argv:
     work = partial(oracle.check_attention, jax.nn.dot_product_attention, preset="jax")
     (seconds,) = race(work, repeats=1)  # a second run would find everything compiled
     report("A default check of JAX", f"{seconds:.1f} s", "< 30 s", seconds < 30)
+    q, k, v, d_out = torch.randn(4, 1, 4, 2048, 64, dtype=torch.bfloat16).requires_grad_()
+    gradients = torch.autograd.grad(out := SDPA(q, k, v), (q, k, v), d_out)
+    work = partial(oracle.assert_attention, out, q, k, v, d_out=d_out, gradients=gradients)
+    report("assert_attention, 4 x 2,048 x 2,048, gradients", f"{race(work, repeats=1)[0]:.1f} s")
 
 if "time" not in sys.argv:
     conclusive_gradients()

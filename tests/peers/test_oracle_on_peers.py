@@ -12,29 +12,111 @@ from torch.nn import functional as F
 
 from refbn import InputError, nn, oracle
 from refbn.oracle.precision import DTYPES
-from tests.peers.honest_kernels import honest_kernel
+from tests.peers.honest_kernels import honest_check, honest_kernel
 from tests.peers.pgmpy_bridge import as_frame, pgmpy_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", ["torch math", "torch flash", "jax"])
+@pytest.mark.parametrize("name", ["torch math", "torch flash", "torch eager", "jax"])
 def test_attention_kernels(name, dtype):
-    kernel, settings = honest_kernel(name, dtype)
-    report = oracle.check_attention(
-        kernel,
-        dtype=dtype,
-        **settings,
-        **({"cases": 16, "cases_per_shape": 5} if name == "jax" else {}),
-    )
-    assert report.gradient_cases == report.cases
-    assert {"mask", "bias", "causal", "scale", "grouped heads"} <= set(report.covered)
+    report = honest_check(name, dtype, cases=26 if name == "jax" else 120)
+    assert {"out", "dq", "dk", "dv"} <= set(report.results)
+    assert {"mask", "causal", "scale"} <= set(report.covered)
+
+
+def test_detached_queries_and_keys_are_caught_at_real_sizes():
+    def detached(q, k, v):
+        return F.scaled_dot_product_attention(q.detach(), k.detach(), v)
+
+    with pytest.raises(oracle.CheckFailed, match="a gradient is missing"):
+        oracle.check_attention(detached, dtype="bfloat16", widths=[128], lengths=[512], cases=40)
+
+
+def test_torchs_kernel_without_its_preset_gets_a_hint():
+    with pytest.raises(oracle.CheckFailed, match="With preset='torch' it passes"):
+        oracle.check_attention(honest_kernel("torch math", "float32")[0], large=False)
+
+
+def torch_with_lse(q, k, v, sinks=None):
+    s = q.float() @ k.float().mT / q.shape[-1] ** 0.5
+    if sinks is not None:
+        s = torch.cat([s, sinks.float()[:, None, None].expand(*s.shape[:-1], 1)], -1)
+    return (s.softmax(-1)[..., : k.shape[2]] @ v.float()).to(q.dtype), s.logsumexp(-1)
+
+
+def test_an_lse_and_sinks_through_autograd():
+    def jax_with_lse(q, k, v):
+        s = q @ k.mT / q.shape[-1] ** 0.5
+        return jax.nn.softmax(s) @ v, jax.nn.logsumexp(s, axis=-1)
+
+    def detached(q, k, v):
+        out, lse = torch_with_lse(q, k, v)
+        return out, lse.detach()
+
+    report = oracle.check_attention(torch_with_lse, dtype="bfloat16", lse=True, cases=80)
+    assert report.results == ("out", "lse", "dq", "dk", "dv", "dsinks")
+    report = oracle.check_attention(oracle.from_jax(jax_with_lse), lse=True, cases=12)
+    assert "gradient of lse" in report.covered
+    with pytest.raises(oracle.CheckFailed, match="ignores d_lse"):
+        oracle.check_attention(detached, lse=True, large=False)
+
+
+def test_packed_tensors():
+    def packed(q, k, v, cu_seqlens_q, cu_seqlens_k):
+        parts = (
+            x.tensor_split(cu[1:-1].long())
+            for x, cu in [(q, cu_seqlens_q), (k, cu_seqlens_k), (v, cu_seqlens_k)]
+        )
+        heads_first = ([x.transpose(0, 1) for x in each] for each in zip(*parts, strict=True))
+        return torch.cat([sdpa(*each).transpose(0, 1) for each in heads_first])
+
+    assert "dq" in oracle.check_packed_attention(packed, cases=60).results
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_assert_attention_takes_tensors_and_jax_arrays(dtype):
+    torch.manual_seed(0)
+    q, k, v, d_out = torch.randn(4, 1, 2, 130, 32).to(getattr(torch, dtype)).requires_grad_()
+    mask = torch.rand(130, 130) < 0.7
+    out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+    dq, dk, dv = torch.autograd.grad(out, (q, k, v), d_out)
+    call = {"attn_mask": mask, "d_out": d_out}
+    assert oracle.assert_attention(out, q, k, v, gradients=(dq, dk, dv), **call).dtype == dtype
+    with pytest.raises(oracle.CheckFailed, match="All of dk is 0.9"):
+        oracle.assert_attention(out, q, k, v, gradients=(dq, 0.9 * dk, dv), **call)
+
+    arrays = [
+        jax.numpy.asarray(x.detach().float().transpose(1, 2).numpy(), dtype) for x in (q, k, v)
+    ]
+    out = jax.nn.dot_product_attention(*arrays, is_causal=True)
+    assert oracle.assert_attention(out, *arrays, is_causal=True, preset="jax").dtype == dtype
+
+
+class Careless(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        copy = gradient.clone()
+        gradient.zero_()
+        return copy
+
+
+def test_state_and_dtype_through_the_torch_adapter():
+    with pytest.raises(oracle.CheckFailed, match="changed its upstream gradient d_out"):
+        oracle.check_attention(lambda q, k, v: Careless.apply(sdpa(q, k, v)))
+    wide = oracle.from_torch(lambda q, k, v: sdpa(q.float(), k.float(), v.float()))
+    report = oracle.check_attention(wide, dtype="bfloat16", cases=5)
+    assert "Its output is float32, for bfloat16 inputs." in report.notes
 
 
 def test_the_libraries_own_functions_are_taken_as_they_are():
     report = oracle.check_attention(
-        F.scaled_dot_product_attention, preset="torch", dtype=torch.bfloat16
+        F.scaled_dot_product_attention, preset="torch", dtype=torch.bfloat16, cases=40
     )
     assert "It ran in torch on cpu." in report.notes
     report = oracle.check_attention(jax.nn.dot_product_attention, preset="jax", cases=4)

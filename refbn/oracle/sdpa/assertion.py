@@ -29,7 +29,9 @@ MOST_SCORES = 2**30
 MOST_SCORES_TO_DIAGNOSE = 2**24  # the models of mistakes hold all their scores at once
 TOO_LAX = (
     "Rounding in this dtype can move these results by a quarter of their size, as it does when "
-    "scores are in the tens. Use smaller inputs or a wider dtype, or pass allow_inconclusive=True."
+    "scores are in the tens, or a gradient cancels because the inputs have a large mean. Use "
+    "standard normal inputs or a wider dtype, say what the kernel leaves unrounded=, or pass "
+    "allow_inconclusive=True."
 )
 
 
@@ -88,7 +90,9 @@ def assert_attention(
 def _explained(kind: Kind, verdict: Verdict, leaks: bool) -> CheckFailed:
     broke = not np.isfinite(verdict.results[verdict.wrong or "out"]).all()
     too_large = math.prod(sizes(verdict.case)) > MOST_SCORES_TO_DIAGNOSE
-    tried = replace(kind, mistakes={}) if too_large or (leaks and broke) else kind
+    tried = (
+        replace(kind, mistakes={}, backward_mistakes={}) if too_large or (leaks and broke) else kind
+    )
     found = failure(tried, verdict, [], code="")
     if leaks and broke:
         found.advice = (
@@ -96,7 +100,14 @@ def _explained(kind: Kind, verdict: Verdict, leaks: bool) -> CheckFailed:
         )
     elif too_large:
         found.advice += " At this size only a constant factor is tried; pass one head for the rest."
+    elif found.mistake is None and kind.precision.name == "float32" and _is_bfloat16(verdict):
+        found.advice += ' The output looks like bfloat16; if so, pass dtype="bfloat16".'
     return found
+
+
+def _is_bfloat16(verdict: Verdict) -> bool:
+    out = verdict.results["out"]
+    return bool(out.any() and (precision_of("bfloat16").round(out) == out).all())
 
 
 def _split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -178,7 +189,11 @@ def _options(given: dict[str, Any], settings: Settings, full: tuple[int, ...]) -
         raise InputError(f"sinks must have shape {full[1:2]}, not {options['sinks'].shape}")
     if options.get("softcap") == 0:  # how kernels say that there is none
         del options["softcap"]
-    if isinstance(window := options.get("window"), tuple | list):
+    if options.get("causal", False) not in (False, True):
+        raise InputError(f"causal must be True or False, not {options['causal']!r}; see align=")
+    if (window := options.get("window")) is not None:
+        if not isinstance(window, tuple | list):
+            raise InputError(f"window must be a pair (left, right), not {window!r}")
         options["window"] = tuple(None if x in (-1, settings.open_window) else x for x in window)
     return options
 

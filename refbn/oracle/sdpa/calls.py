@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from refbn.nn.attention import score_scale
 from refbn.nn.layer import Array
 from refbn.oracle.arrays import LAYOUTS, stored
 from refbn.oracle.choices import Picker
@@ -27,17 +28,31 @@ def as_called(
         "NaN in hidden keys": settings.hidden_nan and any(np.isnan(x).any() for x in arrays),
     }
     call = replace(call, regimes=case.regimes + tuple(name for name in regimes if regimes[name]))
+
+    changes = _other_options(case, signature, interface)
+
+    def other() -> Case:
+        """It keeps the shapes, since that is when a buffer or a cache is used again."""
+        numbers = {"q": -case["q"], "k": np.flip(case["k"], 2), "v": -case["v"]}
+        return _call(pick, case.but(**numbers, **changes), interface, settings, signature)
+
+    if len(changes) > 0 and pick("earlier call", (False, False, False, True)):
+        call = replace(call, earlier=other())
     if not interface.gradients:
         return replace(call, d_out=None, d_lse=None, gradients=())
-    if (later := pick("later call", ("none", "none", "other numbers", "other options"))) == "none":
-        return call
-    # The shapes stay, since that is when a buffer or a cache is used again.
-    other = case.but(q=-case["q"], k=np.flip(case["k"], 2), v=-case["v"])
-    if later == "other options":
-        changes = {"causal": None, "scale": case["scale"] and case["scale"] / 2}
-        changes["mask"] = None if case["mask"] is None else np.ones_like(case["mask"])
-        other = other.but(**changes)
-    return replace(call, later=_call(pick, other, interface, settings, signature))
+    if pick("later call", (False, False, True)):
+        call = replace(call, later=other())
+    return call
+
+
+def _other_options(case: Case, signature: Signature, interface: Interface) -> dict[str, Any]:
+    changes = {
+        "causal": not case["causal"],
+        "scale": score_scale(case["q"], case["scale"]) / 2 or 1.0,
+        "mask": None if case["mask"] is None else np.ones_like(case["mask"]),
+    }
+    changes = {name: value for name, value in changes.items() if name in signature.names}
+    return changes | ({"lengths": case["lengths"][::-1]} if interface.ragged else {})
 
 
 def _call(

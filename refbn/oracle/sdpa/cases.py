@@ -46,15 +46,14 @@ def build(
     form = pick("form", forms(settings, len(offered)))
     pick.follow(plan(form, offered, settings))
     on = _options_on(pick, settings, offered, always)
-    n = pick_sizes(pick, form, settings, ragged is not None)
+    n = pick_sizes(pick, form, settings, ragged)
     options = _plain_options(pick, on, always, n, settings) | dict(settings.fixed)
     scale = score_scale(np.empty(n.width), options.get("scale"))
     if settings.causal_scale_positive and options.get("causal") and scale <= 0:
         return None
     options |= _array_options(pick, on, always, n, precision, settings)
     if ragged:
-        lengths = pick_lengths(pick, n, settings)
-        options["lengths"] = tuple((n.queries if ragged == "keys" else t, s) for t, s in lengths)
+        options["lengths"] = pick_lengths(pick, n, settings, ragged)
 
     rows, keys = (n.batch, n.heads, n.queries), (n.batch, n.key_heads, n.keys)
     shapes = (*rows, n.width), (*keys, n.width)
@@ -70,7 +69,7 @@ def build(
     d_lse = None
     if settings.lse and settings.lse_gradient and pick("d_lse", (False, True)):
         d_lse = precision.round(values.upstream(pick, "d_lse", rows, precision) * real_rows(case))
-    regimes = _regimes(case, pick.made, on) + ("gradient of lse",) * (d_lse is not None)
+    regimes = _regimes(case, pick.made, on)
     return Case(inputs, options, d_out, gradient_names(case), regimes, d_lse=d_lse)
 
 
@@ -188,6 +187,8 @@ def _regimes(case: Case, made: dict[str, Any], on: list[str]) -> tuple[str, ...]
         "Gaussian inputs": gaussian and made["scores"] in ("plain", "unit"),
         "extreme scores": made["scores"] in ("huge", "shifted"),
         "scores near the softcap": made["scores"] == "near the cap" and "softcap" in case.options,
+        f"a {made.get('upstream')} upstream gradient": made.get("upstream", "plain") != "plain",
+        "gradient of lse": made.get("d_lse", False),
         "one-hot values": made["values"] == "one-hot",
         "a window open on one side": None in (case["window"] or ()),
         "broadcast mask or bias": any(

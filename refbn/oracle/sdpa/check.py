@@ -17,7 +17,7 @@ from refbn.oracle.sdpa.calls import as_called
 from refbn.oracle.sdpa.conventions import UNSUPPORTED, Settings, other_settings, settings_for
 from refbn.oracle.sdpa.expectation import expect
 from refbn.oracle.sdpa.interfaces import BATCH, PACKED, PAGED, Interface
-from refbn.oracle.sdpa.mistakes import CAUSES, known_mistakes, misreadings
+from refbn.oracle.sdpa.mistakes import CAUSES, backward_mistakes, forward_mistakes, misreadings
 from refbn.oracle.sdpa.plans import FIRST_SHAPES, planned_pairs
 from refbn.oracle.sdpa.signature import read_signature
 
@@ -128,7 +128,8 @@ def results_kind(interface: Interface, precision: Precision, settings: Settings)
         precision,
         build=lambda pick: None,
         expect=partial(expect, precision=precision, settings=settings),
-        mistakes=known_mistakes(precision, settings),
+        mistakes=forward_mistakes(precision, settings),
+        backward_mistakes=backward_mistakes(),
         collect=collect,
         arrange=arrange,
         outputs=2 if settings.lse else 1,

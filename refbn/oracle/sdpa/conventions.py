@@ -17,6 +17,7 @@ OPTIONS = (*COMMON_OPTIONS, "sinks")
 WIDTHS = (1, 2, 2, 3, 4, 4, 5, 8, 8, 16, 17, 32, 64, 80, 128)
 UNSUPPORTED = "unsupported"
 STEPS = ("q", "scores", "lse", "sums")  # that a kernel may keep as exact as its accumulator
+COUNTS = ("lengths", "query_lengths", "widths", "page_sizes")
 CHOICES = {
     "mask_true": ("attend", "block"),
     "align": ("top-left", "bottom-right"),
@@ -50,6 +51,7 @@ class Settings:
     grouped: bool = False
     lengths: Sequence[int] = LENGTHS
     widths: Sequence[int] = WIDTHS
+    query_lengths: Sequence[int] | None = None  # if not those of `lengths`: [1] for decoding
     page_sizes: Sequence[int] | None = None
     large: bool = True  # the sizes of real models too, as far as lengths and widths allow
     same_lengths: bool = False
@@ -70,10 +72,10 @@ class Settings:
         axes = set(str(self.layout))
         if len(axes) != len(str(self.layout)) or not set("LD") <= axes <= set("BHLD"):
             raise InputError(f"layout must be like 'BHLD', 'BLHD' or 'LD', not {self.layout!r}")
-        for name in ("lengths", "widths", "page_sizes", "options", "exclusive", "unrounded"):
+        for name in (*COUNTS, "options", "exclusive", "unrounded"):
             if isinstance(value := getattr(self, name), int | str):
                 object.__setattr__(self, name, [value])
-        for name in ("lengths", "widths", "page_sizes"):
+        for name in COUNTS:
             for size in getattr(self, name) or ():
                 require_count(f"each of {name}", size, least=1)
         pairs = [option for pair in self.exclusive for option in pair]

@@ -189,11 +189,9 @@ def _sums(case: Case) -> dict[str, int]:
 
 
 def _rows(case: Case, name: str, shape: tuple[int, ...]) -> Rows:
-    names = {
-        "dk": ("batch entry", "key head", "key"),
-        "dv": ("batch entry", "key head", "key"),
-        "dsinks": ("head",),
-    }.get(name, ("batch entry", "head", "query"))
+    entry = "sequence" if case["lengths"] else "batch entry"
+    by_key = entry, "key head", "key"
+    names = {"dk": by_key, "dv": by_key, "dsinks": ("head",)}.get(name, (entry, "head", "query"))
     counts = ((1,) * (4 - len(shape)) + shape if name == "dbias" else shape)[: len(names)]
     number = np.arange(math.prod(counts))
     number = number.reshape(shape if name in ("lse", "dsinks") else (*shape[:-1], 1)[: len(shape)])

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from refbn.oracle.choices import Recipe
-from refbn.oracle.sdpa.conventions import Settings
+from refbn.oracle.sdpa.conventions import OPTIONS, Settings
 from refbn.oracle.sdpa.sizes import LARGE_FORMS, forms
 
 # Inputs on which rounding hides the least.
@@ -74,7 +74,8 @@ def plan(form: str, offered: Sequence[str], settings: Settings) -> list[Recipe]:
 
 
 def planned_pairs(offered: Sequence[str], settings: Settings) -> tuple[tuple[str, str], ...]:
-    large = [regime for form, regime in LARGE_REGIMES.items() if form in forms(settings, 0)]
+    possible = set(forms(settings, len(offered))) - ({"tiles"} if settings.query_lengths else set())
+    large = [regime for form, regime in LARGE_REGIMES.items() if form in possible]
     alone = [option for option in offered if not _clash({option, *settings.fixed}, settings)]
     return *_pairs(offered, settings), *itertools.product(alone, large)
 
@@ -89,4 +90,4 @@ def _clash(on: set[str], settings: Settings) -> bool:
 
 
 def _fits(recipe: Recipe, offered: Collection[str]) -> bool:
-    return all(option in offered for option in ("mask", "window", "softcap") if option in recipe)
+    return all(option in offered for option in OPTIONS if option in recipe)

@@ -86,11 +86,12 @@ def attention_with_lse(
         d_scores = back_softmax(with_sinks(d_out @ v.mT, None if sinks is None else 0.0))
         if d_lse is not None:
             d_scores += weights * _upstream("d_lse", d_lse, lse)[..., None]
-        d_raw, *d_options = back_restrict(d_scores[..., :n_keys])
-        if sinks is not None:
-            d_options.append(unbroadcast(d_scores[..., -1].sum(axis=-1), np.shape(sinks)))
+        d_raw, *d_bias = back_restrict(d_scores[..., :n_keys])
         dq, dk = back_raw(d_raw)
-        return dq, back_k(dk), back_v(weights[..., :n_keys].mT @ d_out), *d_options
+        gradients = dq, back_k(dk), back_v(weights[..., :n_keys].mT @ d_out), *d_bias
+        if sinks is None:
+            return gradients
+        return *gradients, unbroadcast(d_scores[..., -1].sum(axis=-1), np.shape(sinks))
 
     return (out, lse), backward
 

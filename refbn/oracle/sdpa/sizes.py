@@ -53,9 +53,13 @@ def forms(settings: Settings, n_options: int) -> tuple[str, ...]:
     return SMALL_FORMS + (tiles + cache if settings.large else ())
 
 
-def pick_sizes(pick: Picker, form: str, settings: Settings, ragged: bool) -> Sizes:
+def pick_sizes(pick: Picker, form: str, settings: Settings, ragged: str | None) -> Sizes:
     large = form in LARGE_FORMS
     n_queries, n_keys = (_large_lengths if large else _small_lengths)(pick, form, settings)
+    if settings.query_lengths is not None:
+        n_queries = pick("query length", sorted(settings.query_lengths))
+    elif ragged == "keys":  # the queries are the last of a sequence's tokens
+        n_queries = min(n_queries, n_keys)
     room = max(2, MOST_SCORES[large] // (max(n_queries, 32) * max(n_keys, 32)))
     if large and (form == "long cache" or settings.lengths is not LENGTHS or room == 3):
         room = max(room, 4)  # or heads could seldom be grouped
@@ -83,7 +87,9 @@ def affords_gradients(pick: Picker, n: Sizes) -> bool:
     return pick("passes", ("both", *["forward"] * 5)) == "both"
 
 
-def pick_lengths(pick: Picker, n: Sizes, settings: Settings) -> tuple[tuple[int, int], ...]:
+def pick_lengths(
+    pick: Picker, n: Sizes, settings: Settings, ragged: str
+) -> tuple[tuple[int, int], ...]:
     """(queries, keys) of each sequence in a ragged batch. One of them has the full sizes."""
     pattern = pick("sequences", SEQUENCES)
     rng = np.random.default_rng(n)  # so that cases of one size differ only in their order
@@ -99,10 +105,13 @@ def pick_lengths(pick: Picker, n: Sizes, settings: Settings) -> tuple[tuple[int,
     lengths = [(n.queries, n.keys)]
     for index in range(1, n.batch):
         keys = shorter(n.keys)
-        queries = keys if n.queries == n.keys else shorter(n.queries)
+        if ragged == "keys" or settings.query_lengths is not None:
+            queries, keys = n.queries, min(max(keys, n.queries), n.keys)
+        else:
+            queries = keys if n.queries == n.keys else shorter(n.queries)
         if index == 1 and pattern.startswith("no ") and settings.lengths is LENGTHS:
             no_keys = pattern == "no keys" or settings.same_lengths
-            no_queries = pattern == "no queries" or settings.same_lengths
+            no_queries = ragged == "both" and (pattern == "no queries" or settings.same_lengths)
             queries, keys = 0 if no_queries else queries, 0 if no_keys else keys
         lengths.append(lengths[0] if pattern == "equal" else (queries, keys))
     return tuple(lengths[index] for index in pick.rng("sequences").permutation(n.batch))

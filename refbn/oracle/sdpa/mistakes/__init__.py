@@ -12,16 +12,16 @@ from refbn.oracle.sdpa.mistakes.memory import misreadings
 from refbn.oracle.sdpa.mistakes.numerics import numeric_mistakes
 from refbn.oracle.sdpa.mistakes.options import option_mistakes
 
-__all__ = ["CAUSES", "known_mistakes", "misreadings"]
+__all__ = ["CAUSES", "backward_mistakes", "forward_mistakes", "misreadings"]
 
 LEAK = "NaN leaks from keys or values that are hidden (if it need not cope, set hidden_nan=False)"
 CAUSES = {
+    "earlier call": "it uses what an earlier call of the same shapes left behind",
     "later call": "the backward pass reads what a later forward call left behind",
     "hidden keys": LEAK,
     "unused slots": "rubbish in unused slots leaks (if only NaN does, see hidden_nan=False)",
 }
 
 
-def known_mistakes(precision: Precision, settings: Settings) -> dict[str, Mistake]:
-    forward = option_mistakes() | numeric_mistakes(precision) | lse_mistakes(settings.lse_unit)
-    return forward | backward_mistakes()
+def forward_mistakes(precision: Precision, settings: Settings) -> dict[str, Mistake]:
+    return option_mistakes() | numeric_mistakes(precision) | lse_mistakes(settings.lse_unit)

@@ -26,6 +26,16 @@ def test_attention_kernels(name, dtype):
     assert {"mask", "causal", "scale"} <= set(report.covered)
 
 
+def test_the_edges_of_float16_raise_no_false_alarm():
+    # ds times the softcap overflows on its way.
+    capped = {"softcap": True, "softcap value": 50.0, "keys": 2, "width": 32, "upstream": "huge"}
+    assert honest_check("torch eager", "float16", replay=capped | {"seed": 614}).cases == 1
+    # Equal keys with few distinct values, whose ds all underflow alike.
+    tied = {"form": "decoding", "keys": 2049, "scores": "shifted", "upstream": "tiny", "seed": 591}
+    with pytest.raises(InputError, match="no case was conclusive"):
+        honest_check("torch flash", "float16", replay=tied)
+
+
 def test_detached_queries_and_keys_are_caught_at_real_sizes():
     def detached(q, k, v):
         return F.scaled_dot_product_attention(q.detach(), k.detach(), v)

@@ -79,8 +79,9 @@ def backward_bounds(
     ds = abs(b.ds)
     e_ds = e_p * (abs(b.g - b.delta) + d_lse) + 2 * u * ds + eta * x.seen
     e_ds += (p + e_p) * (e_g + e_delta + 2 * u * (g + delta))
-    # If ds itself may be too large to store, then nothing that is made from it has a bound.
-    overflow = HUGE * (max(1, scale) * 2 * g.max() > precision.largest)
+    # If ds, or ds times the softcap, may be too large to store, what is made from it has no bound.
+    largest = max(max(1, scale) * g.max(), (x.softcap or 0) * ds.max())
+    overflow = HUGE * (2 * largest > precision.largest)
     e_ds += overflow
     errors = {name: e_ds + (summed(name) + u) * ds for name in sums.keys() & {"dbias", "dsinks"}}
 

@@ -62,10 +62,15 @@ def shared_errors(
 
 
 def repeats_of(case: Case) -> Repeats:
-    """Where all keys are equal, or a query is zero, the error is only a factor on the row."""
+    """If all keys are equal, or a query is zero, the scores' error is only a factor on the row.
+
+    Equal keys then have equal errors only where their values are equal too.
+    """
     q, k = case["q"], case["k"]
     keys = _copies(k)
-    keys = np.where(keys == k.shape[2], 1, keys).repeat(q.shape[1] // k.shape[1], axis=1)
+    if (all_equal := keys == k.shape[2]).any():
+        keys = np.where(all_equal, _copies(case["v"]), keys)
+    keys = keys.repeat(q.shape[1] // k.shape[1], axis=1)
     keys = np.pad(keys, [(0, 0), (0, 0), (0, int(case["sinks"] is not None))], constant_values=1)
     queries = _copies(q.reshape(*k.shape[:2], -1, q.shape[3])).reshape(q.shape[:3])
     return Repeats(np.where(q.any(axis=-1), queries, 1)[..., None], keys[:, :, None])

@@ -5,6 +5,7 @@ r = u^2 / 3. Independent errors add in variance, so var(A b) = A^2 var(b), squar
 An error that a whole row shares, as in its lse or its delta, is carried apart from the rest.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -88,7 +89,7 @@ def forward_variances(x: Steps, r: Rounding, repeats: Repeats) -> ForwardVarianc
     moved = np.maximum(moves @ v2 - 2 * x.out * (moves @ x.v) + out2 * var_lse, 0)
     of_sum = 2 * r.stored + r.of_sum(n_keys)
     var_out = moved + ((of_sum * p2 + r.underflow * x.seen) * repeats.keys) @ v2 + of_sum * out2
-    var_out += (np.where(p2 < 3 * r.underflow, x.p, 0) @ x.v) ** 2  # what underflows is all lost
+    var_out += _lost(x.p, x.v, r)
     lse = np.nan_to_num(log_sum_exp(x.s)[..., None], neginf=0)
     var_lse += of_sum + r.lse * lse**2
     return ForwardVariances(var_out, var_lse, var_s, ~unsure.any(axis=-1, keepdims=True))
@@ -137,5 +138,14 @@ def backward_variances(
     found["dq"] = (terms("dq", own) * repeats.keys) @ x.k**2 + x.scale**2 * shared
     found["dk"] = terms("dk", every).mT @ (repeats.queries * x.q**2)
     weights = var_p + p2 * (var.lse + r.of_gradient(sums["dv"]) / 2)
-    found["dv"] = weights.mT @ (repeats.queries * dy2)
+    found["dv"] = weights.mT @ (repeats.queries * dy2) + _lost(x.p.mT, b.d_out, r)
+    smaller = min(abs(x.scale), 1) * abs(ds)  # it may be stored before the scale or after it
+    found["dq"] += max(x.scale**2, 1) * _lost(smaller, x.k, r)
+    found["dk"] += max(x.scale**2, 1) * _lost(smaller.mT, x.q, r)
     return found
+
+
+def _lost(sizes: Array, factors: Array, r: Rounding) -> Array | float:
+    """The square of what sizes @ factors loses to underflow, which errs one way in every term."""
+    lost = sizes * (sizes < math.sqrt(3 * r.underflow))
+    return (lost @ factors) ** 2 if lost.any() else 0.0

@@ -68,9 +68,9 @@ def _window(change: Callable[[int, int], tuple[int, int]]) -> Mistake:
     return when("window", sides)
 
 
-def _first_of(axis: int) -> Mistake:
+def _first_of(axis: int, names: list[str]) -> Mistake:
     def change(c: Case) -> dict[str, Any]:
-        arrays = {name: c[name] for name in ("mask", "bias") if np.ndim(c[name]) >= 4 - axis}
+        arrays = {name: c[name] for name in names if np.ndim(c[name]) >= 4 - axis}
         return {name: array.take([0], axis - 4) for name, array in arrays.items()}
 
     return when("q", change)
@@ -229,9 +229,11 @@ def option_mistakes() -> dict[str, Mistake]:
         "masking sets a large finite number, not -inf, and low scores fall below it": (
             lambda c: _filled(c, -1e4, add=False)
         ),
-        "the first batch entry's mask or bias is used for all": _first_of(0),
-        "the first head's mask or bias is used for all": _first_of(1),
-        "the first query's mask or bias is used for all": _first_of(2),
+        **{
+            f"the first {part}'s {' or '.join(names)} is used for all": _first_of(axis, names)
+            for axis, part in enumerate(("batch entry", "head", "query"))
+            for names in (["mask"], ["bias"], ["mask", "bias"])
+        },
         "the softmax runs over the queries, not the keys": lambda c: (
             nn.softmax(restricted(c, scores(c)).mT)[0].mT @ per_head(c, "v")
         ),

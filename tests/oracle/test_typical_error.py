@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from refbn import oracle
 from refbn.oracle.kind import Case, Expected, Rows
 from refbn.oracle.precision import precision_of
-from refbn.oracle.sdpa import expectation
+from refbn.oracle.sdpa import expectation, pieces
 from refbn.oracle.sdpa.conventions import OPTIONS, Settings
 from refbn.oracle.strategies import attention_cases
 from refbn.oracle.typical import typical_test
@@ -58,8 +58,8 @@ def test_it_is_what_random_roundings_give(spread, offset, least):
 def test_pieces_add_up_to_the_whole(case):
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         whole = expectation.expect(case.exact(), True, FLOAT16, Settings())
-        patch.setattr(expectation, "PIECE", 1)
-        patch.setattr(expectation, "FEWEST_QUERIES", 2)
+        patch.setattr(pieces, "PIECE", 1)
+        patch.setattr(pieces, "FEWEST_QUERIES", 2)
         cut = expectation.expect(case.exact(), True, FLOAT16, Settings())
     for name, own in whole.items():
         room = 1e-6 * np.minimum(own.bound, 1e30)

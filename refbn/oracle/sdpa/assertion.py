@@ -19,9 +19,9 @@ from refbn.oracle.precision import Precision, precision_of
 from refbn.oracle.runner import failure
 from refbn.oracle.sdpa.check import results_kind
 from refbn.oracle.sdpa.conventions import FIELDS, Settings, settings_for
-from refbn.oracle.sdpa.expectation import pieces
 from refbn.oracle.sdpa.interfaces import BATCH
 from refbn.oracle.sdpa.meaning import allowed, empty_rows, gradient_names, sizes
+from refbn.oracle.sdpa.pieces import pieces
 from refbn.oracle.sdpa.signature import SPELLINGS
 from refbn.oracle.tally import Tally
 

@@ -1,14 +1,13 @@
 """The right results of a case, each with its bound and its typical error.
 
-A large case is worked in pieces, so that memory does not grow with queries times keys. A piece is
-some queries of one group of heads. Values, bounds and variances all add up from piece to piece.
+Values, bounds, variances and drifts all add up over the pieces of a case. A drift is what one
+error that all rows share would change a result by.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +18,8 @@ from refbn.oracle.kind import Case, Expected, Rows
 from refbn.oracle.precision import SAFETY, Precision
 from refbn.oracle.sdpa.bounds import HUGE, backward_bounds, forward_bounds
 from refbn.oracle.sdpa.conventions import Settings
-from refbn.oracle.sdpa.meaning import evaluate, gradient_names, in_reach, sizes
+from refbn.oracle.sdpa.meaning import evaluate, gradient_names, sizes
+from refbn.oracle.sdpa.pieces import pieces
 from refbn.oracle.sdpa.reference import per_query_head
 from refbn.oracle.sdpa.steps import backward_steps, forward_steps
 from refbn.oracle.sdpa.systematic import delta_drift, repeats_of, scale_error, shared_errors
@@ -30,48 +30,6 @@ from refbn.oracle.sdpa.variances import (
     forward_variances,
     rounding_of,
 )
-
-PIECE = 2**15  # scores, so that a piece's arrays stay in the processor's cache
-FEWEST_QUERIES = 96  # in a piece, since each goes through all of k and v
-
-
-class Piece(NamedTuple):
-    batch: slice
-    heads: slice
-    key_heads: slice
-    queries: slice
-
-    def of(self, name: str, array: Array) -> Array:
-        """A view of the part of an input, option or result that this piece has a share in."""
-        if name.endswith("sinks"):
-            return array[self.heads]
-        if name in ("k", "v", "dk", "dv"):
-            return array[self.batch, self.key_heads]
-        array = array[(None,) * (4 - array.ndim)] if name.endswith(("mask", "bias")) else array
-        parts = zip((self.batch, self.heads, self.queries), array.shape, strict=False)
-        return array[tuple(part if size > 1 else slice(None) for part, size in parts)]
-
-    def cut(self, case: Case) -> Case:
-        arrays = {name: self.of(name, array) for name, array in case.arrays().items()}
-        d_out, d_lse = arrays.pop("d_out", None), arrays.pop("d_lse", None)
-        if case["causal"] or case["window"] or case["lengths"]:  # positions must not start again
-            reach = in_reach(case, self.queries)
-            reach = reach[self.batch] if len(reach) > 1 else reach
-            arrays["mask"] = reach & arrays.get("mask", True)
-        part = case.but(**arrays, causal=False, window=None, lengths=None)
-        return replace(part, d_out=d_out, d_lse=d_lse)
-
-
-def pieces(case: Case) -> Iterator[Piece]:
-    (batch, heads, n_queries, n_keys), key_heads = sizes(case), case["k"].shape[1]
-    if math.prod(sizes(case)) <= 2 * PIECE:
-        yield Piece(*[slice(None)] * 4)
-        return
-    group = heads // key_heads
-    step = max(FEWEST_QUERIES, PIECE // (group * n_keys))
-    for b, g, block in np.ndindex(batch, key_heads, math.ceil(n_queries / step)):
-        spans = (b, 1), (g, group), (g, 1), (block, step)
-        yield Piece(*(slice(i * size, (i + 1) * size) for i, size in spans))
 
 
 def expect(
@@ -99,11 +57,8 @@ def expect(
             stored = r.stored + r.of_gradient(sums[name]) if name in sums else 0
             typical = np.sqrt(terms + stored * size**2 + drift**2) + precision.eta
             typical[~(terms > 0) | np.isinf(value) | np.isinf(bound)] = np.inf
-            found = replace(
-                found,
-                typical=typical,
-                systematic=drift + (shared.backward if name in sums else shared.forward) * size,
-            )
+            relative = shared.backward if name in sums else shared.forward
+            found = replace(found, typical=typical, systematic=drift + relative * size)
         expected[name] = found
     lse = expected["lse"]
     lse.bound[np.isinf(lse.value)] = np.inf if settings.empty_lse == "any" else 0

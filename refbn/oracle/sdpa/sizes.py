@@ -18,16 +18,8 @@ MOST_KEYS = 700_000  # elements of k, with a copy for each query head
 
 LONG = (129, 257, 259, 513, 770, 1025, 2049, 4099)
 TILED = (129, 129, 130, 160, 191, 192, 193, 255, 256, 257, 258, 320, 384, 385, 512, 513, 640, 1025)
-CACHES = (
-    8193,
-    16_385,
-    32_768,
-    32_769,
-    32_769,
-    33_000,
-    40_001,
-    49_153,
-)  # float16 can count to these
+# float16 can count to each of these, so a softmax whose sum is stored in it is still right.
+CACHES = (8193, 16_385, 32_768, 32_769, 32_769, 33_000, 40_001, 49_153)
 WIDE = (16, 32, 64, 64, 64, 72, 80, 96, 128, 128, 160, 192, 256, 256)
 # Every size in order, for a large failure to shrink along.
 ALL_LENGTHS = sorted({*LENGTHS, *LONG, *TILED, *CACHES, 1024, 2048, 4096, 8192, 16_384})
@@ -73,10 +65,12 @@ def pick_sizes(pick: Picker, form: str, settings: Settings, ragged: str | None) 
     if large and settings.widths is WIDTHS:
         rows = batch * heads * n_keys
         widest = min(MOST_KEYS // rows, max(64, MOST_PRODUCTS // (rows * n_queries)))
-        widths, usual = ALL_WIDTHS, [width for width in WIDE if width <= widest]
-    width = pick("width", widths, usual or [8])
+        widths, usual = ALL_WIDTHS, [width for width in WIDE if width <= widest] or [8]
+        if form == "long cache" and batch * heads <= 2:
+            usual = [*usual * 2, 128]  # as models have it; most such cases are forward only
+    width = pick("width", widths, usual)
     alike = settings.same_widths or pick("widths", ("equal", "unequal")) == "equal"
-    value_width = width if alike else pick("value width", widths, usual or [8])
+    value_width = width if alike else pick("value width", widths, usual)
     return Sizes(batch, heads, key_heads, n_queries, n_keys, width, value_width)
 
 

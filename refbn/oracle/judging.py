@@ -24,7 +24,7 @@ class Grade(NamedTuple):
     fault: str | None = None
     test: str | None = None  # that it failed; None for a wrong shape
     wrong_rows: Array | None = None
-    inconclusive: bool = False  # it passed, but both tests were too lax for that to mean anything
+    lax_share: float = 0.0  # of the rows, where both tests are too lax to mean anything
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Verdict:
 
     @property
     def inconclusive(self) -> set[str]:
-        return {name for name, grade in self.grades.items() if grade.inconclusive}
+        return {name for name, grade in self.grades.items() if grade.lax_share > 1 / 2}
 
     @property
     def gradients_conclusive(self) -> bool:
@@ -116,12 +116,17 @@ def error_share(got: Array, value: Array, limit: Array) -> Array:
     return share
 
 
-def _too_lax(expected: Expected, tolerance: Array) -> bool:
-    finite = np.isfinite(expected.value)  # the log-sum-exp of a row with no keys is not
-    if not finite.any():
-        return False
-    size = 1 if expected.is_zero else abs(expected.value).mean(where=finite)
-    return not tolerance.mean(where=finite) <= LOOSE * size
+def _lax_share(expected: Expected, tolerance: Array) -> float:
+    """The share of the rows in which a grossly wrong value would pass."""
+    counted = ~np.isneginf(expected.value)  # the log-sum-exp of a row with no keys is exact
+    size, tolerance = (np.where(counted, x, 0) for x in (abs(expected.value), tolerance))
+    usual = 1 if expected.is_zero else size.sum() / max(counted.sum(), 1)
+    if expected.rows is None or not size.size:
+        return float(size.size and not tolerance.mean() <= LOOSE * usual)
+    size, tolerance = (x.mean(axis=expected.rows.along) for x in (size, tolerance))
+    lax = ~(tolerance <= LOOSE * np.maximum(size, usual)) | ~np.isfinite(size)
+    # A row that is zero, as that of a hidden key is, says nothing about the others.
+    return float(lax.sum() / max((lax | (size > 0) | expected.is_zero).sum(), 1))
 
 
 def _in_range(expected: Expected, largest: float) -> Expected:
@@ -153,11 +158,11 @@ def _grade(name: str, got: Array, expected: Expected) -> Grade:
         )
         return Grade(share, 0, fault, BOUND, _wrong_rows(got, expected))
     if (found := typical_test(name, got, expected)) is None:
-        return Grade(share, inconclusive=_too_lax(expected, bound))
+        return Grade(share, lax_share=_lax_share(expected, bound))
     if found.share > 1:
         return Grade(share, found.share, found.fault, TYPICAL, found.wrong_rows)
     tolerance = np.minimum(bound, found.limit * np.asarray(expected.typical))
-    return Grade(share, found.share, inconclusive=_too_lax(expected, tolerance))
+    return Grade(share, found.share, lax_share=_lax_share(expected, tolerance))
 
 
 def _wrong_rows(got: Array, expected: Expected) -> Array | None:

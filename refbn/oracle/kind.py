@@ -63,6 +63,11 @@ class Rows(NamedTuple):
     axes: Mapping[str, int]  # such as {"head": 2, "query": 129}
     independent: int  # at most so many rows along the last axis have independent errors
 
+    @property
+    def along(self) -> tuple[int, ...]:
+        """The axes of the result that a row lies along."""
+        return tuple(axis for axis, size in enumerate(self.number.shape) if size == 1)
+
 
 @dataclass(frozen=True)
 class Expected:

@@ -45,10 +45,9 @@ def typical_test(name: str, got: Array, expected: Expected) -> Finding | None:
         return None
     if not (known := np.isfinite(typical)).any():
         return None
-    along = tuple(axis for axis, size in enumerate(rows.number.shape) if size == 1)
 
     def row_sums(terms: Array) -> Array:
-        return np.bincount(rows.number.ravel(), np.where(known, terms, 0).sum(along).ravel())
+        return np.bincount(rows.number.ravel(), np.where(known, terms, 0).sum(rows.along).ravel())
 
     z, x = (got - expected.value) / typical, expected.value / typical
     sums = np.array([*map(row_sums, (known, z * z, z * x, x * x, abs(x) * systematic / typical))])

@@ -157,6 +157,30 @@ def test_conventions_and_other_spellings():
     oracle.assert_attention(out, q[0, 0], k[0, 0], v[0, 0], attn_mask=bias, sm_scale=0.5)
 
 
+def test_keywords_copied_from_a_kernels_call():
+    q, k, v, bias = gaussians(*[(1, 2, 6, 8)] * 3, (6, 6))
+    out, _ = oracle.attention(q, k, v, window=(2, None), bias=bias, scale=0.5)
+    theirs = {"left_window_size": 2, "right_window_size": -1, "attention_mask": bias}
+    theirs |= {"scale": np.array(0.5), "dropout_p": 0.0, "enable_gqa": True, "attn_mask": None}
+    oracle.assert_attention(out, q, k, v, names={"bias": "attention_mask"}, **theirs)
+
+
+def test_rows_that_a_huge_bias_empties_are_noted_and_still_bounded():
+    q, k, v = gaussians(*[(1, 1, 64, 16)] * 3, dtype="float32")
+    left_padded = np.tri(64, dtype=bool) & (np.arange(64) >= 8)
+    bias = np.where(left_padded, 0, np.finfo(np.float32).min)
+    out = oracle.attention(q, k, v, bias=bias)[0].astype(np.float32)
+    report = oracle.assert_attention(out, q, k, v, bias=bias)
+    assert report.notes == ("12.50% of the rows of out were not checked.",)
+    out[0, 0, 0] = 50
+    assert failure(out=out, q=q, k=k, v=v, bias=bias).test == "bound"
+
+
+def test_a_reference_that_overflows_passes_nothing():
+    q, k, v = gaussians(*[(1, 1, 9, 16)] * 3, dtype="float64")
+    assert "not checked" in failure(out=v, q=q, k=k, v=v, scale=1e308).fault
+
+
 def test_hidden_keys_may_hold_nan():
     q, k, v = gaussians(*[(1, 2, 6, 8)] * 3)
     mask = np.arange(6) < 4
@@ -197,6 +221,12 @@ X = np.ones((1, 2, 3, 4))
         ({"mask": np.ones((3, 2), bool)}, "does not broadcast"),
         ({"bias": np.full(3, np.nan)}, "NaN"),
         ({"sinks": np.ones(3)}, "sinks must have shape"),
+        ({"sinks": [np.nan, 0]}, "sinks holds NaN"),
+        ({"sinks": ["a", "b"]}, "real numbers"),
+        ({"softcap": np.ones(4)}, "must be one value"),
+        ({"dropout_p": 0.1}, "no one right answer"),
+        ({"open_window": 0}, "open_window must be"),
+        ({"fixed": 3}, "must be a dict"),
         ({"window": 0}, "must be a pair"),
         ({"causal": "bottom-right"}, "True or False"),
         ({"casual": True}, "the nearest: 'causal'"),

@@ -117,7 +117,8 @@ def test_hidden_nan_and_open_windows_are_settings():
         return oracle.attention(q, k, v, window=None if window and -1 in window else window)[0]
 
     assert "hidden_nan=True" in " ".join(oracle.check_attention(leaky, **SMALL).notes)
-    assert "NaN leaks" in failure(leaky, hidden_nan=True).mistake
+    leak = failure(leaky, hidden_nan=True)
+    assert ("NaN leaks" in leak.mistake, "With" in leak.advice) == (True, False)
     assert "open_window=" in " ".join(oracle.check_attention(half_open, **SMALL).notes)
     assert "ignored if one side is open" in failure(half_open, open_window=-1).mistake
 

@@ -47,10 +47,11 @@ def forward_bounds(x: Steps, precision: Precision, e_product: Array | float = 0.
     e_p, e_rebuilt, e_lse = softmax_bounds(x.s, x.p, e_s, precision)
 
     # Output: weights that sum to one cannot move a constant, so v counts from its midrange.
-    middle = (v.max(axis=-2, keepdims=True) + v.min(axis=-2, keepdims=True)) / 2
+    highest, lowest = v.max(axis=-2, keepdims=True), v.min(axis=-2, keepdims=True)
     summed = 4 * u + (2 * n_keys + 8) * w
     stored = summed * (x.p + e_p) + eta * x.seen
-    moved = np.minimum(e_p @ abs(v), e_p @ abs(v - middle))
+    moved = np.minimum(e_p @ abs(v), e_p @ abs(v - (highest + lowest) / 2))
+    moved = np.minimum(moved, np.maximum(highest, 0) - np.minimum(lowest, 0))  # it is an average
     e_out = moved + stored @ abs(v) + u * abs(x.out) + eta
     return ForwardBounds(e_out, e_lse[..., 0] + summed + eta * n_keys, e_rebuilt + stored, e_slope)
 

@@ -78,6 +78,9 @@ class Settings:
         for name in COUNTS:
             for size in getattr(self, name) or ():
                 require_count(f"each of {name}", size, least=1)
+        for name in ("names", "fixed"):
+            if not isinstance(getattr(self, name), Mapping):
+                raise InputError(f"{name} must be a dict by option, not {getattr(self, name)!r}")
         pairs = [option for pair in self.exclusive for option in pair]
         for option in [*self.names, *self.fixed, *(self.options or ()), *pairs]:
             if option not in OPTIONS:
@@ -86,8 +89,9 @@ class Settings:
             raise InputError("a mask, bias or sinks cannot be fixed, since shapes vary")
         if unknown := [step for step in self.unrounded if step not in STEPS]:
             raise InputError(f"unrounded may list {listing(STEPS)}, not {listing(unknown)}")
-        if not isinstance(self.open_window, int | None) and self.open_window != UNSUPPORTED:
-            raise InputError(f"open_window must be None or a whole number: {self.open_window!r}")
+        side = self.open_window
+        if side not in (None, UNSUPPORTED) and not (type(side) is int and not 0 <= side < 2**16):
+            raise InputError(f"open_window must be None, negative or at least 2**16, not {side!r}")
         if self.max_score is not None:
             require_number("max_score", self.max_score, least=1)
 

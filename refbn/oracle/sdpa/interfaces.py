@@ -13,7 +13,7 @@ from refbn.nn.layer import Array
 from refbn.oracle.choices import Picker
 from refbn.oracle.kind import Case
 from refbn.oracle.sdpa.conventions import OPTIONS, Settings
-from refbn.oracle.sdpa.meaning import sizes, unmasked
+from refbn.oracle.sdpa.meaning import empty_rows, sizes, unmasked
 
 PAGE_SIZES = (1, 2, 8, 16, 16, 16, 32, 48, 64, 256)
 UNMASKED = tuple(option for option in OPTIONS if option not in ("mask", "bias"))
@@ -35,7 +35,9 @@ class Interface:
 
 def _with_hidden_nan(pick: Picker, case: Case, settings: Settings) -> dict[str, Array]:
     """The inputs, at times with NaN in the keys and values that no query may see."""
-    mask = unmasked(case) if settings.hidden_nan and settings.empty_rows != "mean" else None
+    mask = unmasked(case) if settings.hidden_nan else None
+    if settings.empty_rows == "mean" and empty_rows(case).any():  # such a row reads every value
+        mask = None
     if mask is None or pick("hidden keys", ("plain", "NaN")) == "plain":
         return case.inputs
     by_key_head = (*case["k"].shape[:2], -1, sizes(case)[3])

@@ -26,6 +26,9 @@ def lse_mistakes(unit: float) -> dict[str, Mistake]:
     other_base = "the lse is in base 2 (see lse_base=2)" if unit == 1 else "the lse is in base e"
     return {
         other_base: of(lambda c: lse(c) * (1 / math.log(2) if unit == 1 else 1 / unit)),
+        "the lse has its heads and its queries swapped (see lse_layout='BLH')": of(
+            lambda c: lse(c).mT if c["q"].shape[1] == c["q"].shape[2] else lse(c)
+        ),
         "the lse lacks the row's maximum": of(lambda c: lse(c) - peak(c)),
         "the lse is only the row's maximum": of(lambda c: np.minimum(peak(c), lse(c))),
         "the lse leaves out the sinks": of(lambda c: lse(c.but(sinks=None))),

@@ -127,3 +127,10 @@ def test_the_command_writes_one_table_from_many_chunks(run):
 def test_a_stream_is_refused_before_its_first_row(n, message):
     with pytest.raises(InputError, match=message):
         streaming.sample_in_chunks(refbn.load_network("asia"), n, np.random.default_rng(0))
+
+
+def test_a_typo_beside_a_models_own_state_gets_a_notice():
+    model = refbn.load_model("chain")
+    table = {name: ["0", "1", "0"] for name in model.graph.names}
+    with pytest.warns(refbn.InputNotice, match="has the states '0', 'l', not '0', '1'"):
+        refbn.match_table(model, table | {model.graph.names[0]: ["0", "l", "0"]})

@@ -60,6 +60,10 @@ def states_in(cells: Cells, usual: Sequence[str] = ()) -> dict[str, list[str]]:
         if all(found) and len({each[1] for each in found if each}) < len(usual):
             states[name] = list(usual)
             continue
+        if any(found) and not all(found):  # as 0 beside a mistyped 1 would be
+            notify(
+                f"the column {name!r} has the states {listing(sorted(values))}, not {listing(usual)}"
+            )
         if not values:
             raise InputError(f"the column {name!r} has no values to take its states from")
         if len(values) > FEW:

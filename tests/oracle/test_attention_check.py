@@ -104,6 +104,7 @@ def onnx_like(q, k, v, attn_mask=None, is_causal=0, left_window_size=-1, right_w
     return oracle.attention(q, k, v, causal=is_causal, window=window, **{kind: attn_mask})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "settings"),
     [

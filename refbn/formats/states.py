@@ -61,9 +61,8 @@ def states_in(cells: Cells, usual: Sequence[str] = ()) -> dict[str, list[str]]:
             states[name] = list(usual)
             continue
         if any(found) and not all(found):  # as 0 beside a mistyped 1 would be
-            notify(
-                f"the column {name!r} has the states {listing(sorted(values))}, not {listing(usual)}"
-            )
+            shown = listing(sorted(values))
+            notify(f"the column {name!r} has the states {shown}, not {listing(usual)}")
         if not values:
             raise InputError(f"the column {name!r} has no values to take its states from")
         if len(values) > FEW:

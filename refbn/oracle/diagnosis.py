@@ -87,15 +87,14 @@ def _weigh(
     model: Model,
 ) -> Evidence | None:
     """None if the model does not fit."""
-    if (own := _fit(kind, model, failure, name)) is None:
+
+    def fit_to(verdict: Verdict) -> Fit | None:
+        fit = _fit(kind, model, verdict, name)
+        return None if fit and _is_guess(fit, verdict, name) and not kind.guesses else fit
+
+    if (own := fit_to(failure)) is None:
         return None
-    guess = bool(own.left_open) and not _broke_down(failure, name)
-    if guess and not kind.guesses:
-        return None
-    explained, agreed = (
-        [fit for verdict in verdicts if (fit := _fit(kind, model, verdict, name)) is not None]
-        for verdicts in (failures, passes)
-    )
+    explained, agreed = ([*filter(None, map(fit_to, each))] for each in (failures, passes))
     refuted = len(passes) - len(agreed)
     if len(explained) < MOST * len(failures) or refuted > min(1, len(explained) / 4):
         return None
@@ -105,7 +104,7 @@ def _weigh(
         lucky=sum(bool(fit.left_open) for fit in agreed),
         left_open=sum(fit.left_open for fit in [own, *explained, *agreed]),
         residual=float(np.median([fit.residual for fit in [own, *explained]])),
-        guess=guess,
+        guess=_is_guess(own, failure, name),
     )
 
 
@@ -155,13 +154,14 @@ def _fit(kind: Kind, model: Model, verdict: Verdict, name: str) -> Fit | None:
     return Fit(int(left_open.sum()), residual) if (same | left_open).all() else None
 
 
-def _broke_down(failure: Verdict, name: str) -> bool:
-    """Something is NaN or infinite, or zero where it should not be."""
-    got, right = failure.results[name], failure.expected[name]
-    if got.shape != right.value.shape:
-        return True
-    wrong = error_share(got, right.value, right.tolerance) > 1
-    return bool((wrong & ((got == 0) | ~np.isfinite(got))).any())
+def _is_guess(fit: Fit, verdict: Verdict, name: str) -> bool:
+    """A model that predicts no value is confirmed only by a NaN, an infinity or a row of zeros."""
+    got, right = verdict.results[name], verdict.expected[name]
+    if not (verdict.wrong and fit.left_open) or got.shape != right.value.shape:
+        return False
+    along = right.rows.along if right.rows else ()
+    broken = ~np.isfinite(got) | (got == 0).all(axis=along, keepdims=True)
+    return not (broken & (error_share(got, right.value, right.tolerance) > 1)).any()
 
 
 def _common_factor(failures: Sequence[Verdict], name: str) -> float:

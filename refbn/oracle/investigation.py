@@ -91,7 +91,7 @@ def cause_by_experiment(trial: Trial, failure: Outcome) -> str | None:
     """A cause that needs no model: the failure comes and goes while the right answer stays."""
     recipe = failure.picker.recipe()
     if _varies(trial, failure.verdict):
-        return "it answers the same call differently each time, as dropout would"
+        return "it answers the same call differently each time, as dropout or leftover state would"
     for choice in recipe.keys() & trial.kind.causes.keys():
         without = replay({name: value for name, value in recipe.items() if name != choice})
         if any(verdict.fault is None for _, verdict in trial.outcomes([without])):

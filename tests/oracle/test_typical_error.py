@@ -129,3 +129,10 @@ def test_subtle_bugs_are_caught_and_described_without_a_name(bug, declared, word
         check_half(BUGS[bug].interface, "bfloat16", bug, **declared)
     assert words in " ".join(str(caught.value).split())
     assert caught.value.mistake is None
+
+
+@pytest.mark.slow
+def test_a_few_zeros_do_not_pass_for_an_underflow_of_the_whole_row():
+    with pytest.raises(oracle.CheckFailed) as caught:
+        check_half("flash", "float16", "small_weights_flushed")
+    assert caught.value.mistake is None

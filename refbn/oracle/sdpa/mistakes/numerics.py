@@ -91,7 +91,7 @@ def numeric_mistakes(precision: Precision) -> dict[str, Mistake]:
     for tile in TILES:
         mistakes.update(_tile_mistakes(tile))
     return mistakes | {
-        "overflow: q k' or a row's lse is stored beyond its dtype's range (see max_score=60000)": overflow,
+        "overflow: q k' or an lse exceeds its dtype's range (see max_score=60000)": overflow,
         "a sum over the keys is kept in float16, and overflows": sum_overflow,
         "the running maximum starts at 0 or the like, not -inf, so low scores underflow": (
             lambda c: in_rows(c, peak(c) < -limit, UNPREDICTABLE)

@@ -48,10 +48,8 @@ def honest_kernel(name, dtype):
     if name == "torch flash":
         limits = {"same_widths": True, "contiguous": True, "mask_axes": 4}
         return torch_kernel(SDPBackend.FLASH_ATTENTION), {"preset": "torch", **limits}
-    if name == "jax":  # compiling it whole is quicker, but on a CPU that fails in half precision
-        static = ["is_causal", "local_window_size", "scale"]
-        compiled = jax.jit(jax.nn.dot_product_attention, static_argnames=static)
-        kernel = oracle.from_jax(jax.nn.dot_product_attention if "16" in dtype else compiled)
+    if name == "jax":  # not under jit, which would compile again for each scale and window
+        kernel = oracle.from_jax(jax.nn.dot_product_attention)
         return kernel, {"preset": "jax", "accumulator": "float32"}  # its softmax is always float32
     return tiled(store=to_bfloat16 if dtype == "bfloat16" else None), {"grouped": True}
 

@@ -40,6 +40,7 @@ def test_broken_kernels_are_caught_and_named(bug, dtype):
     assert found.case["k"].shape[2] <= 2 * longest
 
 
+@pytest.mark.slow
 def test_overflow_is_a_fault_of_float16_only():
     assert "overflow" in failure(tiled("overflow"), dtype="float16").mistake
     check(tiled("overflow"), dtype="float16", max_score=60_000)
@@ -140,6 +141,7 @@ def test_a_declared_convention_or_restriction_is_respected(fn, settings):
         failure(fn)
 
 
+@pytest.mark.slow
 def test_signatures():
     assert {"mask", "bias", "window", "grouped heads"} <= set(
         check(onnx_like, preset="onnx").covered

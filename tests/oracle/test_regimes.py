@@ -109,6 +109,7 @@ def test_an_output_of_another_dtype_gets_a_note():
     assert not any("Its output" in each for each in honest.notes)
 
 
+@pytest.mark.slow
 def test_hidden_nan_and_open_windows_are_settings():
     def leaky(q, k, v, mask=None):
         return oracle.attention(q, k, v, mask=mask)[0]  # 0 * NaN is NaN
@@ -123,6 +124,7 @@ def test_hidden_nan_and_open_windows_are_settings():
     assert "ignored if one side is open" in failure(half_open, open_window=-1).mistake
 
 
+@pytest.mark.slow
 def test_settings_that_would_pass_are_suggested():
     def flash_like(q, k, v, causal=False):
         arrays = (x.swapaxes(1, 2) for x in (q, k, v))

@@ -87,6 +87,7 @@ def test_other_layouts_and_extra_arguments():
         oracle.check_paged_attention(decode, **limits)
 
 
+@pytest.mark.slow
 def test_an_lse_in_base_2_on_request():
     def kernel(q, k, v, causal=False, return_lse=False):
         (out, lse), backward = oracle.attention_with_lse(q, k, v, causal=causal)

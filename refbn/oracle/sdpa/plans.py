@@ -66,7 +66,9 @@ def plan(form: str, offered: Sequence[str], settings: Settings) -> list[Recipe]:
     pairs = [] if form == "long cache" else _pairs(offered, settings)  # too dear, one by one
     together = [(), *((option,) for option in offered), *pairs, offered]
     plain = GAUSSIAN | GAUSSIAN_SCALE | dict.fromkeys(offered, False)
-    recipes: list[Recipe] = [plain | dict.fromkeys(on, True) for on in together]
+    # Narrow heads, so that each option can afford a backward pass on a long cache too.
+    narrow = {"width": 8, "widths": "equal"} if form == "long cache" else {}
+    recipes: list[Recipe] = [{**plain, **narrow, **dict.fromkeys(on, True)} for on in together]
     recipes += [{**plain, **special} for special in SPECIAL[form] if _fits(special, offered)]
     spare = max(0, ROUNDS * forms(settings, len(offered)).count(form) - len(recipes))
     gaussian = spare // (2 if form in LARGE_FORMS else 4)

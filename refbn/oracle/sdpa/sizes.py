@@ -66,7 +66,7 @@ def pick_sizes(pick: Picker, form: str, settings: Settings, ragged: str | None) 
         rows = batch * heads * n_keys
         widest = min(MOST_KEYS // rows, max(64, MOST_PRODUCTS // (rows * n_queries)))
         widths, usual = ALL_WIDTHS, [width for width in WIDE if width <= widest] or [8]
-        if form == "long cache" and batch * heads <= 2:
+        if form == "long cache" and rows <= 33_000:
             usual = [*usual * 2, 128]  # as models have it; most such cases are forward only
     width = pick("width", widths, usual)
     alike = settings.same_widths or pick("widths", ("equal", "unequal")) == "equal"

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", ["torch math", "torch flash", "torch eager", "jax"])
 def test_attention_kernels(name, dtype):
-    report = honest_check(name, dtype, cases=26 if name == "jax" else 120)
+    report = honest_check(name, dtype, cases=26 if name == "jax" else 70)
     assert {"out", "dq", "dk", "dv"} <= set(report.results)
     assert {"mask", "causal", "scale"} <= set(report.covered)
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -235,6 +236,17 @@ def test_a_port_in_another_language(tmp_path, run):
     assert (json.loads(found[1])["block"], json.loads(found[1])["mistake"]) == (3, "scale")
     tiny(tmp_path / "m", MAIN[4], seed=1)
     assert "other weights" in run("vectors", "v", "--judge", "r")[2]
+
+
+def test_model_vectors_of_format_1_still_judge(tmp_path, run, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[1] / "fixtures/release_5122282")
+    for gain, status in (1, 0), (1.01, 1):
+        for case in Path("model_vectors").glob("case*"):
+            states = np.load(case / "hidden_states.npy").astype(np.float32)
+            states[1] *= gain
+            (tmp_path / case.name).mkdir(exist_ok=True)
+            np.save(tmp_path / case.name / "hidden_states.npy", states)
+        assert run("vectors", "model_vectors", "--judge", tmp_path)[0] == status
 
 
 TEXTS = ["A Bayesian network is a graph whose nodes are random variables, and", "Naïve 猫 sat."]

@@ -8,10 +8,12 @@ the parser, so the same code can hold a later checkout to it.
 
 import argparse
 import contextlib
+import dataclasses
 import importlib
 import importlib.util
 import inspect
 import io
+import itertools
 import json
 import sys
 import warnings
@@ -36,6 +38,11 @@ JSON_COMMANDS = (
     "explain --model chain",
     "evaluate chain -n 2 --episodes 14",
     "check refbn.nn:softmax --kind softmax --cases 5",
+    "emulate chain --model chain -n 20",
+    "emulate sprinkler -n 20 --missing em --steps 2 --prior 1",
+    "emulate sprinkler -n 20 --construction structure",
+    "explain sprinkler --missing em --steps 2 --prior 1",
+    "explain sprinkler -n 20 --construction structure",
 )
 
 
@@ -111,6 +118,8 @@ def rows_written():
         "sample chain -n 1000",
         "generate sprinkler --context 50 -n 500 --seed 1",
         "generate general --model general --context 20 -n 50",
+        "generate sprinkler --context 30 -n 50 --missing em --steps 2 --prior 1",
+        "generate sprinkler --context 50 -n 50 --given wet=yes",
     )
     return {command: zlib.crc32(printed(command).encode()) for command in commands}
 
@@ -123,6 +132,8 @@ def numbers():
         for name, array in nn.named_arrays(model.weights).items():
             found[f"{kind} {name}"] = array.toarray() if sparse.issparse(array) else array
         found[f"{kind} bound"] = model.bound("C", 100, [1, 7])
+    for kind, settings in {"em": {"prior": 0.5}, "structure": {"ess": 2.0}}.items():
+        found[f"{kind} answers"] = answers(refbn.construct(GRAPH, kind=kind, **settings))
     for name in "chain", "tree", "general":
         model = refbn.load_model(name)
         rows = refbn.sample(refbn.load_network(name, rng=0), 30, rng=0)
@@ -161,6 +172,32 @@ def stop_run(path, at):
         refbn.train(GRAPH, checkpoint=path, progress=stop, **RUN)
 
 
+def write_exports(folder):
+    refbn.export_model(refbn.load_model(folder / "finished.npz"), folder / "export_trained.npz")
+    refbn.export_model(refbn.construct(GRAPH, prior=0.5), folder / "export_constructed.npz")
+
+
+def write_model_vectors(folder):
+    """A GPT-2 of two tiny blocks with random weights, and its test vectors."""
+    from safetensors.numpy import save_file
+
+    from refbn import pretrained
+
+    shapes = {"wte.weight": (11, 8), "wpe.weight": (9, 8), "ln_f.weight": (8,), "ln_f.bias": (8,)}
+    layers = {"ln_1": (8,), "attn.c_attn": (8, 24), "attn.c_proj": (8, 8)}
+    layers |= {"ln_2": (8,), "mlp.c_fc": (8, 12), "mlp.c_proj": (12, 8)}
+    for block, (name, shape) in itertools.product(range(2), layers.items()):
+        shapes |= {f"h.{block}.{name}.weight": shape, f"h.{block}.{name}.bias": shape[-1:]}
+    rng = np.random.default_rng(0)
+    arrays = {name: rng.normal(0, 0.5, shape).astype(np.float32) for name, shape in shapes.items()}
+    sizes = {"n_embd": 8, "n_head": 2, "n_layer": 2, "n_inner": 12, "n_positions": 9}
+    (model := folder / "tiny_gpt2").mkdir()
+    save_file(arrays, model / "model.safetensors")
+    (model / "config.json").write_text(json.dumps({"model_type": "gpt2", "vocab_size": 11} | sizes))
+    lm = dataclasses.replace(pretrained.load(model), name="tiny_gpt2")  # with no path in it
+    oracle.write_vectors(folder / "model_vectors", model=lm, lengths=[3, 7])
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir()
@@ -181,3 +218,5 @@ if __name__ == "__main__":
     np.savez_compressed(folder / "numbers.npz", **numbers())
     stop_run(folder / "unfinished.npz", at=15)
     refbn.train(GRAPH, checkpoint=folder / "finished.npz", **RUN)
+    write_exports(folder)
+    write_model_vectors(folder)

@@ -3,6 +3,7 @@
 import functools
 import json
 import pickle
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,8 +16,11 @@ from tests.archives import members
 from tests.released import record
 
 RELEASES = sorted((Path(__file__).parents[1] / "fixtures").glob("release_*"))
+WITH_EXPORTS = [folder for folder in RELEASES if (folder / "export_trained.npz").exists()]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
-numbers = functools.cache(record.numbers)
+numbers, json_keys, rows_written = map(
+    functools.cache, (record.numbers, record.json_keys, record.rows_written)
+)
 
 
 def promised(release, part):
@@ -78,10 +82,10 @@ def test_commands_and_flags(release):
 
 @each_release
 def test_what_commands_write(release):
-    today = record.json_keys()
+    today = json_keys()
     for command, keys in promised(release, "json_keys").items():
         assert set(today[command]) >= set(keys)
-    assert record.rows_written() == promised(release, "rows_written")
+    assert rows_written().items() >= promised(release, "rows_written").items()
 
 
 @each_release
@@ -113,6 +117,19 @@ def test_checkpoints_open_whole_and_resume(release, file):
     with pytest.warns(InputNotice, match="from step 15"):
         resumed = refbn.train(record.GRAPH, checkpoint=path, **record.RUN)
     assert record.answers(resumed) == pytest.approx(record.answers(finished), abs=1e-4)
+
+
+@pytest.mark.parametrize("release", WITH_EXPORTS, ids=lambda folder: folder.name)
+def test_exports_are_written_as_they_were_and_still_start_a_run(release, tmp_path):
+    shutil.copy(release / "finished.npz", tmp_path)
+    record.write_exports(tmp_path)
+    for name in "export_trained.npz", "export_constructed.npz":
+        assert members(tmp_path / name) == members(release / name)
+    with np.load(release / "export_trained.npz") as stored:
+        settings = record.RUN | {"steps": 1, "rate": 1e-10, "hidden": 8}
+        started = refbn.train(record.GRAPH, start=dict(stored), **settings)
+    finished = refbn.load_model(release / "finished.npz")
+    assert record.answers(started) == pytest.approx(record.answers(finished), abs=1e-6)
 
 
 def test_the_documented_attributes_of_models():

@@ -1,4 +1,4 @@
-"""Users' names as text: in a terminal, in a notebook's table, and where there is little room."""
+"""Counts and users' names as text: in a terminal, in a notebook, and where there is little room."""
 
 import html
 import itertools
@@ -8,6 +8,10 @@ from collections.abc import Iterable, Sequence
 
 MOST_LINES, MOST_COLUMNS = 40, 24  # of a table in a notebook
 LONGEST = 18  # letters of a short name
+
+
+def plural(n: int, noun: str) -> str:
+    return f"{n:,} {noun}" + ("" if n == 1 else "s")
 
 
 def printable(text: str) -> str:

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refbn.api.examples import match_table
-from refbn.api.sources import resolve
 from refbn.bayes import counting, em, inference, priors
 from refbn.bayes.checking import Given, as_evidence, as_rows, notice_left_out
 from refbn.bayes.em import Schedule
-from refbn.bayes.evidence import in_batches, require_possible
+from refbn.bayes.factors import in_batches, require_possible
+from refbn.bayes.fast_counting import fast_counts
 from refbn.bayes.graph import Graph
 from refbn.bayes.labels import is_named_row
 from refbn.bayes.names import distinct_names
@@ -22,10 +22,10 @@ from refbn.bayes.rows import Rows
 from refbn.bayes.tables import Table
 from refbn.emulation import generation, tracing
 from refbn.emulation.model import Model
-from refbn.emulation.questions import queries_from, query_from
+from refbn.emulation.queries import queries_from, query_from
 from refbn.errors import InputError, notify, require_number, require_type
 from refbn.formats.networks.bare_graphs import binary_graph
-from refbn.formats.networks.files import network_formatter
+from refbn.formats.networks.files import network_formatter, resolve
 from refbn.formats.output import write_text
 from refbn.formats.source import Path, label
 from refbn.formats.tables.rows import (
@@ -202,7 +202,7 @@ def fit(
     if by_em:
         return em.fit_em(graph, rows, prior, schedule, progress)
     schedule.require_unused('give --missing em (in Python, missing="em")')
-    network = counting.fit(graph, rows, prior=prior)
+    network = counting.estimate(graph, fast_counts(graph, rows), prior)
     if missing is None:
         notice_left_out(rows, 'missing="em"')
     return network

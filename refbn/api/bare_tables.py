@@ -16,8 +16,8 @@ from refbn.discovery.network import Discovery, find_network
 from refbn.discovery.search import Scoring
 from refbn.errors import require_number, require_type
 from refbn.formats.tables.bare import Wishes, read_bare, read_pair
+from refbn.formats.tables.column_types import BinsWanted
 from refbn.formats.tables.rows import Data, ReadOptions, rows_from
-from refbn.formats.tables.treatment import BinsWanted
 from refbn.progress import Progress
 from refbn.randomness import Seed, independent
 

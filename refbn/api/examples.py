@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from refbn.api.sources import resolve
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.bayes.priors import random_network
@@ -15,6 +14,7 @@ from refbn.bayes.sampling import sample
 from refbn.emulation.model import Model
 from refbn.errors import InputError, notify, require_type
 from refbn.formats.networks.bare_graphs import BINARY, Parents, binary_graph
+from refbn.formats.networks.files import resolve
 from refbn.formats.source import Path
 from refbn.formats.tables.rows import Data, ReadOptions, read_graph_and_rows, read_rows
 

@@ -14,7 +14,7 @@ from refbn.bayes.network import Network
 from refbn.emulation import explanation
 from refbn.emulation.design import NO_LOOPS
 from refbn.emulation.model import Model
-from refbn.emulation.questions import example_variable, query_from
+from refbn.emulation.queries import example_variable, query_from
 from refbn.emulation.settling import settle
 from refbn.emulation.weighing import weigh
 from refbn.errors import InputError, excerpt, require_type

@@ -1,4 +1,4 @@
-"""Check that a user's values are rows, queries, evidence or counts of a graph."""
+"""Check that a user's values are rows, queries, evidence, tables or counts of a graph."""
 
 import math
 import numbers
@@ -11,8 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from refbn.bayes.bins import bins_among
 from refbn.bayes.graph import Graph
-from refbn.bayes.labels import is_masked, is_named_row, truth_indices
+from refbn.bayes.labels import is_masked, is_named_row, table_by_labels, truth_indices
 from refbn.bayes.rows import MISSING, Rows
+from refbn.bayes.tables import Table
+from refbn.bayes.wording import row_name
 from refbn.errors import InputError, excerpt, nearest, notify, require_count
 
 Given: TypeAlias = Mapping[str, Any] | None  # the name of a state, for some variables
@@ -97,6 +99,38 @@ def as_evidence(graph: Graph, given: Given) -> dict[str, int]:
         if indices.setdefault(name, states.index(spelled)) != states.index(spelled):
             raise InputError(f"given has two states for {name!r}")
     return indices
+
+
+def as_table(graph: Graph, name: str, values: ArrayLike, tolerance: float = 1e-6) -> Table:
+    """A checked, normalised, read-only copy of one variable's table."""
+    try:
+        if hasattr(values, "axes") or hasattr(values, "coords"):
+            values = table_by_labels(graph, name, values)
+        elif is_masked(values) and np.ma.is_masked(np.ma.asarray(values)):
+            raise InputError(f"the table of {name!r} has masked cells; fill them first")
+        table = np.array(values, dtype=np.float64, order="C")
+    except InputError:
+        raise
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"the table of {name!r} is not a rectangular array of numbers") from None
+    if table.shape != graph.shape(name):
+        axes = ", ".join((*graph.parents[name], name))
+        raise InputError(
+            f"the table of {name!r} has shape {table.shape}, "
+            f"but its axes ({axes}) need {graph.shape(name)}"
+        )
+    if not (in_range := (table >= 0) & (table <= 1 + tolerance)).all():
+        cell = tuple(np.argwhere(~in_range)[0])
+        row = row_name(graph, name, cell[:-1])
+        raise InputError(f"{row} holds {table[cell]:g}, which is not a probability")
+    sums = table.sum(axis=-1, keepdims=True)
+    if (wrong := abs(sums - 1) > tolerance).any():
+        cell = tuple(np.argwhere(wrong)[0])
+        raise InputError(f"{row_name(graph, name, cell[:-1])} sums to {sums[cell]:.7g}, not 1")
+    # A row as near to 1 as float64 can add it stays as it is, so saving and loading is exact.
+    table /= np.where(abs(sums - 1) > table.shape[-1] * 2.0**-52, sums, 1.0)
+    table.flags.writeable = False
+    return table
 
 
 def as_matches(matches: ArrayLike, n_rows: int) -> NDArray[np.float64]:

@@ -1,10 +1,10 @@
 """Maximum likelihood by counting: what the transformer is compared with."""
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from collections.abc import Mapping
 
-from refbn.bayes.checking import as_rows
-from refbn.bayes.fast_counting import fast_counts
+import numpy as np
+from numpy.typing import NDArray
+
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.bayes.rows import MISSING, Rows
@@ -26,13 +26,15 @@ def count(graph: Graph, rows: Rows, name: str) -> NDArray[np.int64]:
     return counts
 
 
-def fit(graph: Graph, rows: ArrayLike, *, prior: float = 0.0) -> Network:
+def estimate(graph: Graph, counts: Mapping[str, NDArray[np.int64]], prior: float) -> Network:
     """P(x | parents) = (count(parents, x) + prior) / (count(parents) + prior * states).
 
     With no prior this is the MLE, and a parent configuration that never occurs gets the uniform
     distribution. With one it is the mean of the Dirichlet posterior.
     """
     require_number("prior", prior, most=MAX_PRIOR)
-    graph.require_tables_fit()
-    counts = fast_counts(graph, as_rows(graph, rows))  # equal to count for each, and faster
     return Network(graph, {name: as_distribution(n + float(prior)) for name, n in counts.items()})
+
+
+def fit(graph: Graph, rows: Rows, *, prior: float = 0.0) -> Network:
+    return estimate(graph, {name: count(graph, rows, name) for name in graph.names}, prior)

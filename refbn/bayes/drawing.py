@@ -1,24 +1,65 @@
-"""A graph as an SVG picture, for a notebook."""
+"""A picture of a graph, in layers from left to right (after Sugiyama et al.).
 
-from __future__ import annotations
+`parents` lists the variables as they were declared, and `order` has parents before children.
+"""
 
 import itertools
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any, TypeAlias
 
-from refbn.bayes.layout import draw_graph
-from refbn.markup import escaped, short_names
+from refbn.markup import LONGEST, escaped, short_names
 
-if TYPE_CHECKING:
-    from refbn.bayes.graph import Graph
-
+Parents: TypeAlias = Mapping[str, Sequence[str]]
+# A variable, or (parent, child, layer): where an edge crosses a layer, clear of the variables.
+Stop: TypeAlias = str | tuple[str, str, int]
+LETTER, MARGIN, GAP = 7.6, 18, 34  # across, in pixels
+BOX, LANE = 34, 10  # down, for a variable and for a passing edge
+SWEEPS = 4
 MOST_DRAWN = 300  # variables, and twice as many edges
 
 
-def as_svg(graph: Graph) -> str | None:
-    """None if it is too large to read."""
-    if max(len(graph.names), sum(map(len, graph.parents.values())) / 2) > MOST_DRAWN:
+def draw_graph(parents: Parents, order: Sequence[str], gap: int = GAP) -> dict[str, Any]:
+    """The picture's size, each variable's box, and each edge as (x, y) points to pass through."""
+    depth = _depths(parents, order)
+    paths: list[list[Stop]] = [
+        [parent, *((parent, name, at) for at in range(depth[parent] + 1, depth[name])), name]
+        for name in parents
+        for parent in parents[name]
+    ]
+    layers: list[list[Stop]] = [[] for _ in range(max(depth.values()) + 1)]
+    for stop in [*order, *(stop for path in paths for stop in path[1:-1])]:
+        layers[depth[stop] if isinstance(stop, str) else stop[2]].append(stop)
+    y = _untangle(layers, [link for path in paths for link in itertools.pairwise(path)])
+    top = min(y.values()) - BOX / 2
+
+    boxes: dict[Stop, dict[str, float]] = {}
+    left = 2.0
+    for layer in layers:
+        letters = max(min(len(stop), LONGEST) for stop in layer if isinstance(stop, str))
+        width = round(LETTER * letters + MARGIN)
+        boxes |= {stop: {"x": left, "y": y[stop] - top, "width": width} for stop in layer}
+        left += width + gap
+
+    def points(path: list[Stop]) -> list[tuple[float, float]]:
+        passed = [boxes[stop] for stop in path]
+        sides = [(x, box["y"]) for box in passed for x in (box["x"], box["x"] + box["width"])]
+        return sides[1:-1]
+
+    column: dict[Stop, int] = {name: at for at, name in enumerate(parents)}
+    return {
+        "width": left - gap + 2,
+        "height": max(y.values()) + BOX / 2 - top,
+        "boxes": [boxes[name] for name in parents],
+        "edges": [{"child": column[path[-1]], "points": points(path)} for path in paths],
+    }
+
+
+def as_svg(parents: Parents, order: Sequence[str]) -> str | None:
+    """For a notebook. None if it is too large to read."""
+    if max(len(parents), sum(map(len, parents.values())) / 2) > MOST_DRAWN:
         return None
-    drawn, parts = draw_graph(graph), []
+    drawn, parts = draw_graph(parents, order), []
     for edge in drawn["edges"]:
         (x, y), (start, *_) = edge["points"][-1], edge["points"]
         curves = "".join(
@@ -27,7 +68,7 @@ def as_svg(graph: Graph) -> str | None:
         )
         parts.append(f'<path d="M{start[0]},{start[1]}{curves}" fill="none" stroke="#596273"/>')
         parts.append(f'<path d="M{x},{y}l-7,-3.5v7z" fill="#596273"/>')
-    for name, short, box in zip(graph.names, short_names(graph.names), drawn["boxes"], strict=True):
+    for name, short, box in zip(parents, short_names([*parents]), drawn["boxes"], strict=True):
         x, y, width = box["x"], box["y"], box["width"]
         parts.append(
             f'<g><title>{escaped(name)}</title><rect x="{x}" y="{y - 12}" width="{width}" '
@@ -40,3 +81,36 @@ def as_svg(graph: Graph) -> str | None:
         f'{width} {height}" font-family="sans-serif" font-size="12" style="background: white">'
         f"{''.join(parts)}</svg>"
     )
+
+
+def _depths(parents: Parents, order: Sequence[str]) -> dict[str, int]:
+    """Each variable's layer: after its parents and, to keep edges short, just before a child."""
+    depth: dict[str, int] = {}
+    for name in order:
+        depth[name] = max((depth[parent] + 1 for parent in parents[name]), default=0)
+    for name in reversed(order):
+        children = [depth[child] for child in parents if name in parents[child]]
+        depth[name] = min(children, default=depth[name] + 1) - 1
+    return depth
+
+
+def _untangle(layers: list[list[Stop]], links: list[tuple[Stop, Stop]]) -> dict[Stop, float]:
+    """The height of each stop: sweep to and fro, sorting a layer by where its neighbours are."""
+    before: dict[Stop, list[Stop]] = {stop: [] for layer in layers for stop in layer}
+    after: dict[Stop, list[Stop]] = {stop: [] for stop in before}
+    for start, end in links:
+        before[end].append(start)
+        after[start].append(end)
+    y = {stop: at for layer in layers for stop, at in _stack(layer).items()}
+    for ordered, neighbours in [(layers[::-1], after), (layers, before)] * SWEEPS:
+        for layer in ordered:
+            wanted = {s: fmean(y[other] for other in neighbours[s] or [s]) for s in layer}
+            y |= _stack(sorted(layer, key=wanted.__getitem__))
+    return y
+
+
+def _stack(layer: list[Stop]) -> dict[Stop, float]:
+    """One above the other, centred on zero."""
+    sizes = [BOX if isinstance(stop, str) else LANE for stop in layer]
+    ends = zip(layer, sizes, itertools.accumulate(sizes), strict=True)
+    return {stop: end - size / 2 - sum(sizes) / 2 for stop, size, end in ends}

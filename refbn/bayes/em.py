@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from refbn.bayes.counting import MAX_PRIOR
-from refbn.bayes.evidence import (
+from refbn.bayes.factors import (
     Batch,
     Tables,
     in_batches,

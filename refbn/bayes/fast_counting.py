@@ -12,6 +12,7 @@ from refbn.bayes.rows import MISSING, Rows, cell_index
 
 def fast_counts(graph: Graph, rows: Rows) -> dict[str, NDArray[np.int64]]:
     """Equal to {name: count(graph, rows, name) for name in graph.names}."""
+    graph.require_tables_fit()
     # Each column is read once for every family that it is in, so make the columns narrow.
     rows = rows.astype(np.min_scalar_type(-max(graph.sizes)), order="F")
     counts = {}

@@ -122,7 +122,7 @@ class Graph:
         return hash((self.names, self.sizes))
 
     def _repr_svg_(self) -> str | None:
-        return as_svg(self)
+        return as_svg(self.parents, self.order)
 
     def __repr__(self) -> str:
         return f"Graph({self.states!r}, {self.parents!r})"

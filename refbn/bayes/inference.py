@@ -7,21 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refbn.bayes.elimination import Factor, Step, eliminate, max_out, pass_messages, sum_out
-from refbn.bayes.evidence import (
+from refbn.bayes.factors import (
     Place,
     as_factors,
     in_batches,
     logarithms,
     plan_for,
     require_possible,
-    row_number,
-    spelled,
 )
 from refbn.bayes.graph import MAX_PARENTS, Graph
 from refbn.bayes.network import Network
 from refbn.bayes.rows import Rows, blank_rows
 from refbn.bayes.sampling import Sampler, draw, draw_forward
 from refbn.bayes.tables import Table
+from refbn.bayes.wording import row_number, spelled
 from refbn.errors import InputError
 from refbn.progress import Progress, steps
 from refbn.randomness import Seed, generator, independent

@@ -1,12 +1,13 @@
 """Values that carry labels or masks go by them, and never by position alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from refbn.bayes.graph import Graph
+from refbn.bayes.tables import Table
 from refbn.errors import InputError, excerpt, listing, notify
 
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), 1)
@@ -72,6 +73,29 @@ def table_by_labels(graph: Graph, name: str, values: Any) -> NDArray[np.float64]
     table = np.zeros(graph.shape(name))
     table.flat[flat] = cells.ravel()
     return table
+
+
+def rearranged_tables(
+    own: Graph, tables: Mapping[str, Table], graph: Graph, what: str
+) -> dict[str, Table]:
+    """The tables of the graph `own`, with their axes and states in the orders of `graph`."""
+    if others := sorted(set(own.names) ^ set(graph.names)):
+        raise InputError(f"{what} and the graph do not both have {listing(others)}")
+    for part, ours, theirs in (
+        ("states", own.states, graph.states),
+        ("parents", own.parents, graph.parents),
+    ):
+        if wrong := [name for name in graph.names if set(ours[name]) != set(theirs[name])]:
+            raise InputError(
+                f"{what} gives {wrong[0]!r} the {part} [{listing(ours[wrong[0]])}], "
+                f"but the graph gives it [{listing(theirs[wrong[0]])}]"
+            )
+    found = {}
+    for name, parents in graph.parents.items():
+        table = tables[name].transpose(*map(own.parents[name].index, parents), -1)
+        places = ([*map(own.states[v].index, graph.states[v])] for v in (*parents, name))
+        found[name] = table[np.ix_(*places)]
+    return found
 
 
 def _state_indices(graph: Graph, member: str, labels: Sequence[Any], name: str) -> NDArray[np.intp]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refbn.bayes.checking import as_rows
-from refbn.bayes.evidence import in_batches, log_probability, logarithms
+from refbn.bayes.checking import as_rows, as_table
+from refbn.bayes.factors import log_probabilities
 from refbn.bayes.graph import MAX_CELLS, MAX_PARENTS, Graph
+from refbn.bayes.labels import rearranged_tables
 from refbn.bayes.names import ByName
-from refbn.bayes.rows import MISSING
-from refbn.bayes.tables import Table, as_table
-from refbn.errors import InputError, excerpt, listing, require_type
-from refbn.markup import MOST_LINES, html_table, side_by_side
-from refbn.progress import Progress, steps
+from refbn.bayes.tables import Table
+from refbn.bayes.wording import tables_as_html
+from refbn.errors import InputError, excerpt, require_type
+from refbn.progress import Progress
 
 
 class Network:
@@ -48,37 +47,11 @@ class Network:
 
     def log_probabilities(self, rows: ArrayLike, *, progress: Progress | None = None) -> Table:
         """ln P(the cells that a row shows), for each row.  (N, M) -> (N,)"""
-        rows = as_rows(self.graph, rows)
-        logs = np.zeros(len(rows))
-        if not (is_shown := rows.max(axis=0, initial=MISSING) > MISSING).any():
-            return logs
-        graph = self.graph.with_ancestors(itertools.compress(self.graph.names, is_shown))
-        if graph != self.graph:
-            rows = rows[:, [self.graph.column(name) for name in graph.names]]
-        log_tables = logarithms({name: self.tables[name] for name in graph.names})
-        for places, order in steps(in_batches(graph, rows), progress):
-            logs[places], _ = log_probability(graph, log_tables, rows[places], order)
-        return logs
+        return log_probabilities(self.graph, self.tables, as_rows(self.graph, rows), progress)
 
     def rearranged(self, graph: Graph, what: str = "the network") -> Network:
         """The same distribution, for a graph with its names, states or parents in other orders."""
-        own, tables = self.graph, {}
-        if others := sorted(set(own.names) ^ set(graph.names)):
-            raise InputError(f"{what} and the graph do not both have {listing(others)}")
-        for part, ours, theirs in (
-            ("states", own.states, graph.states),
-            ("parents", own.parents, graph.parents),
-        ):
-            if wrong := [name for name in graph.names if set(ours[name]) != set(theirs[name])]:
-                raise InputError(
-                    f"{what} gives {wrong[0]!r} the {part} [{listing(ours[wrong[0]])}], "
-                    f"but the graph gives it [{listing(theirs[wrong[0]])}]"
-                )
-        for name, parents in graph.parents.items():
-            table = self.tables[name].transpose(*map(own.parents[name].index, parents), -1)
-            places = ([*map(own.states[v].index, graph.states[v])] for v in (*parents, name))
-            tables[name] = table[np.ix_(*places)]
-        return Network(graph, tables)
+        return Network(graph, rearranged_tables(self.graph, self.tables, graph, what))
 
     def joint(self) -> Table:
         """P(x) for every x: an array with one axis per variable, in graph.names order."""
@@ -108,17 +81,7 @@ class Network:
         )
 
     def _repr_html_(self) -> str:
-        def table(name: str) -> str:
-            parents, states = self.graph.parents[name], self.graph.states[name]
-            given = itertools.product(*(self.graph.states[parent] for parent in parents))
-            rows = self.tables[name].reshape(-1, len(states))
-            lines = ([*cells, *row.tolist()] for cells, row in zip(given, rows, strict=True))
-            title = f"P({name} | {', '.join(parents)})" if parents else f"P({name})"
-            return html_table(title, [*parents, *states], lines, len(parents))
-
-        more = len(self.graph.names) - MOST_LINES
-        rest = [f"and {more:,} more tables"] * (more > 0)
-        return side_by_side([*map(table, self.graph.names[:MOST_LINES]), *rest])
+        return tables_as_html(self.graph, self.tables)
 
     def __repr__(self) -> str:
         edges = sum(map(len, self.graph.parents.values()))

@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str]) -> int:
-    from refbn.cli.outputs import check_paths
+    from refbn.cli.arguments.outputs import check_paths
     from refbn.cli.terminal import tell
     from refbn.errors import InputError, InputNotice
     from refbn.training import keep_freed_memory
@@ -73,7 +73,7 @@ def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"refbn {refbn.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in names:
-        module = importlib.import_module(f"refbn.cli.{name.replace('-', '_')}")
+        module = importlib.import_module(f"refbn.cli.commands.{name.replace('-', '_')}")
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.set_defaults(run=module.run, inputs=[], outputs={})

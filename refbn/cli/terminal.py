@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from refbn.markup import printable
 from refbn.progress import Progress
-from refbn.report.text import printable
 
 
 def tell(message: str) -> None:

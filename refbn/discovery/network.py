@@ -98,7 +98,6 @@ def find_network(
         priors = _priors(graph, scoring.ess, prior)
         if uses_em:
             return fit_em(graph, rows, priors, Schedule(steps, "uniform"), progress)
-        graph.require_tables_fit()
         counts = fast_counts(graph, rows)
         return Network(graph, {v: as_distribution(n + priors[v]) for v, n in counts.items()})
 

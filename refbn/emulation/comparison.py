@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refbn.bayes.em import Schedule, fit_em
-from refbn.bayes.evidence import plan_for
+from refbn.bayes.factors import plan_for
 from refbn.bayes.fast_counting import fast_counts
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network

@@ -3,7 +3,8 @@
 import numpy as np
 
 from refbn.bayes.rows import Rows
-from refbn.bayes.tables import as_distribution, row_name
+from refbn.bayes.tables import as_distribution
+from refbn.bayes.wording import row_name
 from refbn.emulation.design import Predicts
 from refbn.errors import InputError, listing, notify
 from refbn.nn.layer import Array, Mask

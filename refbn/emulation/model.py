@@ -15,7 +15,7 @@ from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.emulation.design import Design
 from refbn.emulation.editing import edited
-from refbn.emulation.questions import queries_from
+from refbn.emulation.queries import queries_from
 from refbn.emulation.transformer import Weights, forward
 from refbn.errors import require_count
 from refbn.formats.tables.rows import Data, rows_from

@@ -14,6 +14,8 @@ from refbn.bayes.graph import Graph
 from refbn.bayes.rows import Rows, blank_rows, cell_index, configurations
 from refbn.bayes.sampling import draw
 from refbn.bayes.tables import Table
+from refbn.emulation.prompt import encode
+from refbn.emulation.transformer import Weights
 from refbn.learning.settings import Settings
 from refbn.nn.layer import Array, Mask
 
@@ -101,3 +103,9 @@ def _count_rows(
     seen_first = np.argsort(counts == 0, axis=1, kind="stable")
     used = seen_first[:, : np.count_nonzero(counts, axis=1).max()]
     return every[used], np.take_along_axis(counts, used, axis=1).astype(np.float64)
+
+
+def episode_prompt(weights: Weights, graph: Graph, episodes: Episodes) -> Array:
+    """The tokens of each episode, in the dtype of the weights.  -> (B, U + Q, width)"""
+    prompt = encode(graph, episodes.rows, episodes.queries, episodes.target, weights.reads_parents)
+    return prompt.astype(weights.read_in.weight.dtype, copy=False)

@@ -16,9 +16,8 @@ from refbn.emulation.fast.grouping import Grouped
 from refbn.emulation.fast.merging import MAX_TOKENS, merged_forward
 from refbn.emulation.model import Model
 from refbn.errors import InputError, require_count, require_type
-from refbn.learning.episodes import Episodes, draw_episodes, most_tokens
+from refbn.learning.episodes import Episodes, draw_episodes, episode_prompt, most_tokens
 from refbn.learning.model import notice_sizes
-from refbn.learning.objective import episode_prompt
 from refbn.learning.posterior import matching_counts, posterior, same_real_parents, tally
 from refbn.learning.settings import Settings, overridden, require_trainable
 from refbn.nn.layer import Array

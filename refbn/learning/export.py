@@ -8,7 +8,7 @@ import numpy as np
 from refbn import nn
 from refbn.emulation.model import Model
 from refbn.errors import InputError, require_type
-from refbn.formats.archives.arrays import MAX_ARRAY_BYTES, write_archive
+from refbn.formats.archives import MAX_ARRAY_BYTES, write_archive
 from refbn.formats.networks.network_json import graph_to_json
 from refbn.formats.source import MEGABYTE, Path
 from refbn.nn.tree import dense

@@ -12,20 +12,21 @@ from typing import Any
 
 import numpy as np
 
+from refbn import nn
 from refbn.bayes.graph import Graph
 from refbn.bayes.priors import Prior
 from refbn.emulation.editing import fingerprint
+from refbn.emulation.fast.merging import merged_forward
 from refbn.emulation.model import Model
 from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, notify, require_type
 from refbn.formats.source import Path
 from refbn.learning.checkpoints import KIND, about_model, load_model, read_model
-from refbn.learning.episodes import draw_episodes, most_tokens
+from refbn.learning.episodes import Episodes, draw_episodes, episode_prompt, most_tokens
 from refbn.learning.model import TrainedModel, initial_weights
-from refbn.learning.objective import episode_loss
 from refbn.learning.settings import Settings, choose_settings, overridden
 from refbn.learning.starting import Start, implied_settings, starting_weights
-from refbn.nn.layer import Array, Output
+from refbn.nn.layer import Array, Output, identity
 from refbn.progress import Progress
 from refbn.training import Recipe, keep_freed_memory, minimise
 from refbn.training.checkpoints import is_resumable
@@ -164,6 +165,24 @@ def batch_loss(
     # Cross-entropy's gradient shrinks as 1 / sqrt(rows), so short contexts would drown long ones.
     weight = (1 + n_rows) ** settings.size_power
     return loss, lambda d_loss: backward(weight * d_loss)
+
+
+def episode_loss(weights: Weights, graph: Graph, episodes: Episodes, loss: str) -> Output[Weights]:
+    """The mean loss against the true conditionals. Like any layer, it returns its backward pass."""
+    prompt = episode_prompt(weights, graph, episodes)
+    answers, back_model = merged_forward(weights, prompt, episodes.copies)
+    n_states = episodes.truth.shape[-1]
+    logits, back_logits = nn.log_softplus(answers[..., :n_states])
+    predicted, back_predicted = nn.softmax(logits) if loss == "tv" else identity(logits)
+    compare = nn.tv_loss if loss == "tv" else nn.soft_cross_entropy
+    value, back_loss = compare(predicted, episodes.truth)
+
+    def backward(d_value: float) -> Weights:
+        d_answers = np.zeros_like(answers)
+        d_answers[..., :n_states] = back_logits(back_predicted(back_loss(d_value)))
+        return back_model(d_answers)
+
+    return value, backward
 
 
 def _notify_unless_learned(model: TrainedModel, recipe: Recipe) -> None:

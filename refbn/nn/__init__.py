@@ -7,10 +7,11 @@ from refbn.nn.block import Block, block
 from refbn.nn.blocked import blocked_attention, windowed_attention
 from refbn.nn.cache import CachedDecoder
 from refbn.nn.decoding import beam_search, greedy_decode, sample_decode
+from refbn.nn.dense import Dense, dense
 from refbn.nn.dropout import dropout, dropper
 from refbn.nn.embedding import embed
 from refbn.nn.encoder_decoder import decoder, encoder
-from refbn.nn.feed_forward import Dense, FeedForward, dense, feed_forward
+from refbn.nn.feed_forward import FeedForward, feed_forward
 from refbn.nn.gradient_check import check_gradients
 from refbn.nn.grouped import grouped_attention
 from refbn.nn.initial import (
@@ -36,10 +37,17 @@ from refbn.nn.multi_head import (
     split_heads,
 )
 from refbn.nn.norms import LayerNorm, RMSNorm, layer_norm, rms_norm
-from refbn.nn.optimisers import AdamState, adamw, clip_gradients, orthogonalise, sgd
+from refbn.nn.optimisers import (
+    AdamState,
+    adamw,
+    clip_gradients,
+    cosine_schedule,
+    inverse_sqrt_schedule,
+    orthogonalise,
+    sgd,
+)
 from refbn.nn.positions import Rotary, rotary, sinusoids, with_rotary
 from refbn.nn.recorder import Recorder
-from refbn.nn.schedules import cosine_schedule, inverse_sqrt_schedule
 from refbn.nn.softmax import log_softmax, softmax
 from refbn.nn.stack import Stack, stack
 from refbn.nn.transformer import Transformer, transformer

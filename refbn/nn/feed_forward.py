@@ -6,7 +6,6 @@ from refbn.errors import InputError
 from refbn.nn.activations import activation
 from refbn.nn.layer import Array, Elementwise, Output, layer
 from refbn.nn.linear import Linear, linear
-from refbn.nn.norms import Norm, normalise
 from refbn.nn.tree import Summarised
 
 
@@ -55,27 +54,5 @@ def _gated(
         d_up, through_up = back_up(d_product * active)
         d_gate, through_gate = back_gate(back_activation(d_product * hidden))
         return replace(p, up=d_up, down=d_down, gate=d_gate), through_up + through_gate
-
-    return y, backward
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Dense(Summarised):
-    linear: Linear
-    activation: str
-    norm: Norm = None
-
-
-@layer
-def dense(p: Dense, x: Array) -> Output[tuple[Dense, Array]]:
-    """y = norm(activation(x W + b)): what BERT puts before its output.  (..., in) -> (..., out)"""
-    hidden, back_linear = linear(p.linear, x)
-    active, back_activation = activation(p.activation)(hidden)
-    y, back_norm = normalise(p.norm, active)
-
-    def backward(dy: Array) -> tuple[Dense, Array]:
-        d_norm, d_active = back_norm(dy)
-        d_linear, dx = back_linear(back_activation(d_active))
-        return replace(p, linear=d_linear, norm=d_norm), dx
 
     return y, backward

@@ -1,4 +1,7 @@
-"""Updates on trees of parameters. Each returns new arrays and leaves its arguments alone."""
+"""Updates on trees of parameters. Each returns new arrays and leaves its arguments alone.
+
+The two schedules give a learning rate that warms up. Their steps count from 1.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refbn.errors import InputError, require_number
+from refbn.errors import InputError, require_count, require_number
 from refbn.nn.dtypes import Array, as_array, narrowed, widened
 from refbn.nn.tree import Tree, arrays_and_settings, map_arrays, named_arrays, require_no_gradient
 
@@ -116,3 +119,24 @@ def _scalars_as_arrays(tree: Any) -> Any:
     if type(tree) in (list, tuple):
         return type(tree)(map(_scalars_as_arrays, tree))
     return np.asarray(tree) if isinstance(tree, np.floating) else tree
+
+
+def inverse_sqrt_schedule(step: int, *, width: int, warmup: int) -> float:
+    """width^-0.5 min(step^-0.5, step warmup^-1.5)  (Vaswani et al., equation 3)"""
+    for name, value in {"step": step, "width": width, "warmup": warmup}.items():
+        require_count(name, value, least=1)
+    return min(1.0, step / warmup) / math.sqrt(int(width) * int(max(step, warmup)))
+
+
+def cosine_schedule(
+    step: int, *, peak: float, warmup: int, total: int, floor: float = 0.0
+) -> float:
+    """A line up to `peak` at step `warmup`, then half a cosine down to `floor` at step `total`."""
+    require_count("step", step, least=1)
+    require_count("warmup", warmup)
+    require_count("total", total, least=warmup)
+    step, warmup, total = int(step), int(warmup), int(total)  # NumPy's small integers wrap round
+    if step <= warmup:
+        return peak * step / warmup
+    progress = min(1.0, (step - warmup) / max(total - warmup, 1))
+    return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2

@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 from refbn.errors import InputError, listing
 from refbn.nn.attention import Attend, attention
 from refbn.nn.broadcasting import require_broadcast, unbroadcast
+from refbn.nn.dense import Dense, dense
 from refbn.nn.dtypes import as_array
 from refbn.nn.embedding import embed
 from refbn.nn.encoder_decoder import hide_padding
-from refbn.nn.feed_forward import Dense, dense
 from refbn.nn.layer import Array, Elementwise, Mask, Output, identity, layer, no_backward
 from refbn.nn.linear import Linear, linear
 from refbn.nn.norms import Norm, normalise

@@ -11,7 +11,7 @@ import numpy as np
 
 from refbn.errors import InputError, excerpt, listing, located, require_count
 from refbn.formats import source
-from refbn.formats.archives.arrays import read_array
+from refbn.formats.archives import read_array
 from refbn.formats.documents import load_document, require_version
 from refbn.formats.output import atomic_folder
 from refbn.formats.source import MEGABYTE, read_source

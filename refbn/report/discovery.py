@@ -7,9 +7,10 @@ import numpy as np
 from refbn.bayes.bins import bins_among
 from refbn.bayes.resemblance import Resemblance
 from refbn.bayes.rows import MISSING
+from refbn.bayes.wording import describe_rows
 from refbn.discovery.network import Discovery, Edge
-from refbn.report.tables import describe_rows
-from refbn.report.text import columns, paragraph, plural
+from refbn.markup import plural
+from refbn.report.text import columns, paragraph
 
 WEAK = 3.0  # a log Bayes factor; the odds are then 20 to 1
 WORST = 5  # variables, and pairs, that are listed

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from refbn.bayes.sampling import sample
+from refbn.bayes.wording import describe_rows, missing_cells, parent_states
 from refbn.emulation.comparison import Comparison, mean_distance
-from refbn.emulation.questions import SMALL_TABLE, example_variable
-from refbn.report.tables import as_count, describe_rows, missing_cells, parent_states
-from refbn.report.text import columns, paragraph, plural
+from refbn.emulation.queries import SMALL_TABLE, example_variable
+from refbn.markup import plural
+from refbn.report.tables import as_count
+from refbn.report.text import columns, paragraph
 
 DRAWN = 20_000
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from refbn.bayes.rows import MISSING, Rows
+from refbn.bayes.wording import describe_rows
 from refbn.emulation.explanation import Explanation, influences, kept_cells, stream_slice
 from refbn.nn.layer import Array
 from refbn.report import wording
-from refbn.report.tables import describe_rows
 from refbn.report.text import columns, paragraph
 
 SHOWN_LETTERS = 64  # across, for the variables of a row; the family is shown whatever it takes

@@ -11,9 +11,10 @@ from refbn.applications.forecast.features import TARGETS
 from refbn.applications.forecast.options import Options
 from refbn.applications.validation import CONVINCING, split
 from refbn.formats.tables.times import show_time
+from refbn.markup import plural, printable
 from refbn.nn.layer import Array
 from refbn.report.forecast_plot import percent
-from refbn.report.text import columns, paragraph, plural, printable
+from refbn.report.text import columns, paragraph
 
 NAMES = {"lstm": "LSTM", "no_news": "the same, no news"}
 DISCLAIMER = "This is a teaching example, and not trading advice."

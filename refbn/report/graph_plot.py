@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from refbn.bayes.layout import draw_graph
+from refbn.bayes.drawing import draw_graph
 from refbn.discovery.network import Discovery
 from refbn.formats.source import Path
 from refbn.markup import printable, short_names
@@ -18,7 +18,7 @@ BLUE, ORANGE, PALE = "#1d5fc4", "#b5500a", "#e3edfc"
 
 
 def plot(path: Path, found: Discovery, title: str) -> None:
-    graph, drawn = found.graph, draw_graph(found.graph, gap=60)
+    graph, drawn = found.graph, draw_graph(found.graph.parents, found.graph.order, gap=60)
     edges = {(edge.parent, edge.child): edge for edge in found.edges}
     pairs = [(parent, name) for name in graph.names for parent in graph.parents[name]]
     wide, high = drawn["width"] / PIXELS, drawn["height"] / PIXELS

@@ -9,7 +9,7 @@ from typing import Any
 from refbn.errors import InputError, listing
 from refbn.formats.output import atomic_file, extension, require_writable
 from refbn.formats.source import Path
-from refbn.report.text import printable
+from refbn.markup import printable
 
 EXTENSIONS = (".png", ".svg", ".pdf")
 STYLE: Any = {

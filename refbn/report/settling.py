@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from refbn.bayes.evidence import spelled
 from refbn.bayes.rows import MISSING, Rows, show_only
+from refbn.bayes.wording import describe_rows, spelled
 from refbn.emulation.settling import Listed, Settling
+from refbn.markup import plural
 from refbn.report.emulation import loops_verdict, summary
-from refbn.report.tables import describe_rows
-from refbn.report.text import columns, paragraph, plural
+from refbn.report.text import columns, paragraph
 
 SHOWN_LOOPS = (1, 2, 3, 5, 10, 30)  # and the last
 

@@ -4,7 +4,7 @@ import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from refbn.markup import printable as printable
+from refbn.markup import printable
 
 
 def paragraph(text: str) -> str:
@@ -23,10 +23,6 @@ def columns(header: Sequence[str], rows: Iterable[Sequence[object]], left: int =
     return "\n".join(
         ("  " + "  ".join(map(pad, range(len(line)), line))).rstrip() for line in lines
     )
-
-
-def plural(n: int, noun: str) -> str:
-    return f"{n:,} {noun}" + ("" if n == 1 else "s")
 
 
 def _width(text: str) -> int:

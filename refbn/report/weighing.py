@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 from refbn.bayes.bdeu import pseudo_count
-from refbn.bayes.evidence import spelled
 from refbn.bayes.fast_bdeu import count_sets
 from refbn.bayes.rows import MISSING
+from refbn.bayes.wording import describe_rows, spelled
 from refbn.emulation.choices import head_numbers
 from refbn.emulation.weighing import Weighing
-from refbn.report.tables import describe_rows
-from refbn.report.text import columns, paragraph, plural
+from refbn.markup import plural
+from refbn.report.text import columns, paragraph
 
 MOST_COLUMNS = 7
 SCORING = (

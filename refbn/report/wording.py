@@ -4,7 +4,7 @@ import math
 
 from refbn.bayes.rows import MISSING
 from refbn.emulation.explanation import Explanation
-from refbn.report.text import plural
+from refbn.markup import plural
 
 DISTANCE = "in total variation: half the sum of the differences"
 FILLED = "A starred cell was missing, and got its column's commonest state."

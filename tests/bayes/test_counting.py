@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import refbn
 from refbn import Graph, InputError
-from refbn.bayes.counting import count, fit
+from refbn.bayes.checking import as_rows
+from refbn.bayes.counting import count
 from refbn.bayes.fast_counting import fast_counts, histogram
 from refbn.bayes.rows import configurations
 from tests.independent import exact_mle, exact_tv
@@ -58,9 +59,9 @@ def test_bad_priors(prior):
 
 def test_whole_floats_are_indices_but_a_data_frame_is_not():
     graph = refbn.load_graph("[A]")
-    assert fit(graph, [[1.0], [-1.0]]).tables["A"].tolist() == [0, 1]
+    assert as_rows(graph, [[1.0], [-1.0]]).tolist() == [[1], [-1]]
     with pytest.raises(InputError, match="convert a DataFrame with load_rows"):
-        fit(graph, SimpleNamespace(columns=["A"]))
+        as_rows(graph, SimpleNamespace(columns=["A"]))
 
 
 def test_masked_cells_are_missing():

@@ -10,8 +10,8 @@ from scipy import stats
 
 import refbn
 from refbn import Graph, InputError, Network, nn
-from refbn.bayes import evidence as batching
-from refbn.bayes import ordering, streaming
+from refbn.bayes import elimination_order, streaming
+from refbn.bayes import factors as batching
 from refbn.bayes.elimination import Factor, eliminate, pass_messages
 from refbn.bayes.priors import random_network
 from tests.independent import completions, enumerated_counts, largest_difference, probability
@@ -177,7 +177,9 @@ def test_too_wide_is_refused_with_the_size_unless_the_question_is_narrow():
         lambda: network.log_likelihood(sparse),
         lambda: refbn.fit(graph, sparse, missing="em"),
     ):
-        with pytest.raises(InputError, match=rf"at least [\d,]+ cells .* {ordering.MAX_CELLS:,}"):
+        with pytest.raises(
+            InputError, match=rf"at least [\d,]+ cells .* {elimination_order.MAX_CELLS:,}"
+        ):
             work()
     assert refbn.query(network, "x0_0") == pytest.approx(network.tables["x0_0"])
     rows = refbn.sample(network, 3, rng=0)

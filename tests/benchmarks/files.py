@@ -14,7 +14,7 @@ import pandas as pd
 
 import refbn
 from refbn.bayes.priors import random_network
-from refbn.formats.networks.bif_writer import format_bif
+from refbn.formats.networks.bif import format_bif
 from refbn.formats.networks.network_json import format_json
 from refbn.formats.tables import reader
 from tests.formats.dialects import hugin, xdsl, xmlbif
@@ -44,7 +44,7 @@ def tables(folder):
     report("1,000,000 x 37 cells, against pandas", measured, "<= 2x", ours <= 2 * theirs)
     with patch.object(reader, "regular_rows", lambda _, start, *__: ([], start)):
         (plain,) = race(lambda: load(large), repeats=1)
-    report("    without regular.py", f"{plain / theirs:.2f}x the time ({plain:.1f} s)")
+    report("    without fast_reader.py", f"{plain / theirs:.2f}x the time ({plain:.1f} s)")
     peak = int(subprocess.check_output([sys.executable, "-c", ALONE, ALARM, large])) / 1024
     report("The whole process that reads them", f"{peak:.0f} MB", "< 1 GB", peak < 1000)
     works = (lambda: load(small), lambda: load(large))

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from refbn import nn, oracle
-from refbn.cli.check import KINDS
+from refbn.cli.commands.check import KINDS
 
 KERNELS = """
 import numpy as np

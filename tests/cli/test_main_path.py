@@ -125,7 +125,7 @@ def test_ctrl_c_ends_quietly(run, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("refbn.cli.emulate.compare", interrupt)
+    monkeypatch.setattr("refbn.cli.commands.emulate.compare", interrupt)
     assert run("emulate", "-o", "out.json") == (130, "", "")
     assert not os.listdir()
 

@@ -11,8 +11,9 @@ import pytest
 
 import refbn
 from refbn import InputError
-from refbn.cli import outputs, train, translate
-from refbn.report.text import printable
+from refbn.cli.arguments import outputs
+from refbn.cli.commands import train, translate
+from refbn.markup import printable
 from tests.applications.test_forecast import table
 
 TINY = ["--steps", 4, "--batch", 2, "--max-rows", 4]

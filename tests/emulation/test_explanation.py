@@ -14,7 +14,7 @@ from refbn.emulation import last_attention as recording
 from refbn.emulation.explanation import explain, influences, kept_cells, with_sharpness
 from refbn.emulation.fast.pruning import Pruner
 from refbn.emulation.last_attention import last_attention, merged_context
-from refbn.emulation.questions import complete_query, example_variable
+from refbn.emulation.queries import complete_query, example_variable
 from tests.emulation.generators import edited_constructions, random_models
 from tests.emulation.test_constructions import cases
 from tests.independent import exact_mle, exact_tv

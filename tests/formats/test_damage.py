@@ -17,7 +17,7 @@ from refbn.applications.forecast.news import read_headlines
 from refbn.applications.order_book.books import read_books
 from refbn.applications.translation.corpus import read_lines
 from refbn.formats.networks import files as networks
-from refbn.formats.networks.bif_writer import format_bif
+from refbn.formats.networks.bif import format_bif
 from refbn.formats.networks.network_json import format_json
 from refbn.formats.source import as_source
 from refbn.formats.tables.rows import read_cells

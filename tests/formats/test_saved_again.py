@@ -16,7 +16,7 @@ from refbn.applications.forecast.candles import read_candles
 from refbn.applications.forecast.news import read_headlines
 from refbn.applications.order_book.books import read_books
 from refbn.applications.translation.corpus import read_lines
-from refbn.formats.networks.bif_writer import format_bif
+from refbn.formats.networks.bif import format_bif
 from refbn.formats.networks.network_json import format_json
 from tests.formats.dialects import DIALECTS
 from tests.formats.test_dialects import NETWORK

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import refbn
 from refbn import Graph, InputError, InputNotice
 from refbn.formats.source import as_source
-from refbn.formats.tables import cells, regular
+from refbn.formats.tables import cells, fast_reader
 from refbn.formats.tables.rows import read_cells
 from tests.strategies import datasets, graphs
 
@@ -215,15 +215,15 @@ def test_the_fast_reading_is_the_plain_one(data, end, names):
         except InputError as error:
             return str(error)
 
-    with mock.patch.multiple(regular, BLOCK=data.draw(st.sampled_from([0, 9, 30])), TAIL=0):
+    with mock.patch.multiple(fast_reader, BLOCK=data.draw(st.sampled_from([0, 9, 30])), TAIL=0):
         fast = outcome()
     assert fast == outcome()  # a table this small is all tail
 
 
 def regular_cells(data, width, monkeypatch, block):
-    monkeypatch.setattr(regular, "BLOCK", block)
-    monkeypatch.setattr(regular, "TAIL", 0)
-    parts, end = regular.regular_rows(data, 0, ",", width, [width - 1], code := cells.Codes())
+    monkeypatch.setattr(fast_reader, "BLOCK", block)
+    monkeypatch.setattr(fast_reader, "TAIL", 0)
+    parts, end = fast_reader.regular_rows(data, 0, ",", width, [width - 1], code := cells.Codes())
     return np.array(list(code))[np.concatenate(parts, axis=1)[0]].tolist(), data[end:]
 
 

@@ -85,7 +85,7 @@ def test_the_order_of_the_keys_of_about_does_not_matter(path):
 
 
 def test_an_archive_too_large_to_read_is_not_written(path, monkeypatch):
-    monkeypatch.setattr("refbn.formats.archives.arrays.MAX_ARRAY_BYTES", 2**20)
+    monkeypatch.setattr("refbn.formats.archives.MAX_ARRAY_BYTES", 2**20)
     with pytest.raises(InputError, match="too large to read back"):
         training.save(path, np.ones(2**17))
 

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from refbn import nn
 from refbn.bayes.em import Schedule
-from refbn.bayes.evidence import require_possible, row_number
+from refbn.bayes.factors import require_possible
 from refbn.bayes.rows import Rows, merge
+from refbn.bayes.wording import row_number
 from refbn.emulation.circuits import match_error
 from refbn.emulation.completions import (
     IMPOSSIBLE,

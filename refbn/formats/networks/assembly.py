@@ -9,10 +9,12 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
+from refbn.bayes.checking import as_table
 from refbn.bayes.graph import Graph
 from refbn.bayes.names import MAX_STATES
 from refbn.bayes.network import Network
-from refbn.bayes.tables import Table, as_table, row_name
+from refbn.bayes.tables import Table
+from refbn.bayes.wording import row_name
 from refbn.errors import InputError, excerpt, listing, located, nearest, notify
 
 QUIET = 0.0011  # 0.333 three times is rounding

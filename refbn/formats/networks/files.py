@@ -1,14 +1,15 @@
-"""Network files: told apart by content when read, and by extension when written."""
+"""A network from its name or file. Files are told apart by content, and written by extension."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from refbn.bayes import builtin
 from refbn.bayes.network import Network
-from refbn.errors import InputError, located
+from refbn.errors import InputError, listing, located
 from refbn.formats.networks.bare_graphs import Parents, parse_model_string
-from refbn.formats.networks.bif import parse_bif
-from refbn.formats.networks.bif_writer import format_bif
+from refbn.formats.networks.bif import format_bif, parse_bif
 from refbn.formats.networks.edge_lists import parse_edge_list
 from refbn.formats.networks.hugin import parse_hugin
 from refbn.formats.networks.network_json import format_json, parse_json
@@ -81,3 +82,20 @@ def _refuse(what: str) -> NoReturn:
         f"this is {what}; refbn reads BIF, XMLBIF 0.2 and 0.3, Hugin .net, GeNIe .xdsl, its own "
         "JSON, model strings and edge lists"
     )
+
+
+def resolve(source: Path | None, encoding: str | None = None) -> Network | Parents:
+    """A built-in name, a model string or a file. A built-in name wins; ./asia is the file."""
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"expected a built-in name, a model string or a path, not {source!r}")
+    if isinstance(source, str):
+        if source in builtin.NETWORKS:
+            return builtin.NETWORKS[source]
+        if source in builtin.GRAPHS:
+            return parse_model_string(builtin.GRAPHS[source])
+        if source.lstrip().startswith("[") and not os.path.exists(source):
+            return parse_model_string(source)
+    if source != "-" and not os.path.exists(source):
+        names = listing([*builtin.NETWORKS, *builtin.GRAPHS])
+        raise InputError(f"{label(source)}: no such file, and the built-in names are {names}")
+    return read_network(source, encoding)

@@ -9,7 +9,8 @@ import numpy as np
 
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
-from refbn.bayes.tables import Table, row_name
+from refbn.bayes.tables import Table
+from refbn.bayes.wording import row_name
 from refbn.errors import InputError, excerpt, listing, notify
 from refbn.formats.networks.assembly import (
     Pieces,

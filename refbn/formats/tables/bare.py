@@ -15,8 +15,17 @@ from refbn.bayes.rows import Rows
 from refbn.errors import InputError, excerpt, listing, located, nearest, notify, require_count
 from refbn.formats.source import label, read_source
 from refbn.formats.tables.cells import Cells
+from refbn.formats.tables.column_types import (
+    BINS,
+    BinsWanted,
+    Overrides,
+    Treatment,
+    as_cutting,
+    treat,
+    values_in,
+)
 from refbn.formats.tables.columns import column_cells, headings
-from refbn.formats.tables.layout import whole_sheet
+from refbn.formats.tables.header import whole_sheet
 from refbn.formats.tables.numbers import column_numbers
 from refbn.formats.tables.rows import (
     MAX_TABLE_BYTES,
@@ -30,15 +39,6 @@ from refbn.formats.tables.rows import (
 )
 from refbn.formats.tables.spelling import Speller, guard, tidy
 from refbn.formats.tables.states import MAX_FOUND_STATES, distinct_states, notice_odd_ends, to_rows
-from refbn.formats.tables.treatment import (
-    BINS,
-    BinsWanted,
-    Overrides,
-    Treatment,
-    as_cutting,
-    treat,
-    values_in,
-)
 
 
 class BareTable(NamedTuple):

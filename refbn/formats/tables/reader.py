@@ -12,8 +12,8 @@ import numpy as np
 from refbn.errors import InputError, notify
 from refbn.formats.source import Source
 from refbn.formats.tables.cells import Cells, Codes
+from refbn.formats.tables.fast_reader import regular_rows
 from refbn.formats.tables.records import Record, filled, is_decoration, records, skip, width
-from refbn.formats.tables.regular import regular_rows
 
 DELIMITERS = ",;\t| "
 TOP = 200  # records, among which the header is sought and the rows' shape is judged

@@ -21,7 +21,7 @@ from refbn.errors import InputError, excerpt, listing, located, nearest, notify,
 from refbn.formats.source import MEGABYTE, Path, Source, label, read_source
 from refbn.formats.tables.cells import Cells, match_columns, no_column
 from refbn.formats.tables.columns import column_cells, headings
-from refbn.formats.tables.layout import whole_sheet
+from refbn.formats.tables.header import whole_sheet
 from refbn.formats.tables.reader import DELIMITERS, Sheet, find_sheet, top_records
 from refbn.formats.tables.records import filled, is_decoration
 from refbn.formats.tables.spelling import Speller, tidy

@@ -12,7 +12,7 @@ import numpy as np
 from refbn import nn, pretrained
 from refbn.errors import InputError, located
 from refbn.formats import source
-from refbn.formats.archives.arrays import read_array
+from refbn.formats.archives import read_array
 from refbn.formats.output import atomic_folder
 from refbn.oracle.models.check import as_run, draw_batches
 from refbn.oracle.models.judging import judge

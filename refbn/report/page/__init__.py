@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from refbn.bayes.layout import draw_graph
+from refbn.bayes.drawing import draw_graph
 from refbn.bayes.network import Network
 from refbn.bayes.rows import Rows
+from refbn.bayes.wording import describe_rows
 from refbn.emulation.explanation import Explanation
 from refbn.emulation.model import Model
 from refbn.progress import Progress
@@ -12,7 +13,6 @@ from refbn.report import wording
 from refbn.report.page.assembly import Source, assemble
 from refbn.report.page.matrices import glossary
 from refbn.report.page.numbers import page_numbers
-from refbn.report.tables import describe_rows
 
 SCRIPTS = ("graph.js", "attention.js", "answer.js", "matrix.js", "controls.js")
 
@@ -31,7 +31,7 @@ def explore_page(
     data = {
         **page_numbers(model, start, sharpness, rows, truth, progress),
         "given": [start.graph.column(name) for name in given],
-        "graph": draw_graph(start.graph),
+        "graph": draw_graph(start.graph.parents, start.graph.order),
         "about": f"The prompt is {describe_rows(rows)} {source.origin}. {start.description.origin}",
         "sliderIsFactor": start.description.sharpness is None,
         "counting": wording.counting(start),

@@ -1,9 +1,9 @@
 """The page for a model that is told no edges: a slider lets the rows arrive."""
 
+from refbn.bayes.wording import describe_rows
 from refbn.emulation.weighing import Weighing
 from refbn.report import weighing as words
 from refbn.report.page.assembly import Source, assemble
-from refbn.report.tables import describe_rows
 
 
 def beliefs_page(w: Weighing, source: Source) -> str:

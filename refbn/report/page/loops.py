@@ -1,11 +1,10 @@
 """The page for a looped model: a slider goes through the loops."""
 
-from refbn.bayes.evidence import spelled
+from refbn.bayes.wording import describe_rows, spelled
 from refbn.emulation.settling import Settling
 from refbn.report import settling as words
 from refbn.report.emulation import loops_verdict
 from refbn.report.page.assembly import Source, assemble
-from refbn.report.tables import describe_rows
 
 
 def loops_page(s: Settling, source: Source) -> str:

@@ -15,7 +15,7 @@ from refbn.bayes.network import Network
 from refbn.bayes.rows import MISSING, Rows, configurations
 from refbn.emulation.explanation import Explainer, Explanation, kept_cells, with_sharpness
 from refbn.emulation.model import Model
-from refbn.emulation.questions import complete_query
+from refbn.emulation.queries import complete_query
 from refbn.errors import InputError, notify
 from refbn.markup import short_names
 from refbn.nn.layer import Array

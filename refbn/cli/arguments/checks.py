@@ -1,0 +1,62 @@
+"""What `check` and `vectors` share: settings on the command line, and a verdict as exit status."""
+
+import ast
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from refbn.cli.arguments import options
+from refbn.cli.terminal import print_json
+
+
+def add_settings(parser: ArgumentParser) -> None:
+    about = "float64, float32, float16 or bfloat16 (default: float32 for the layers)"
+    parser.add_argument("--dtype", metavar="D", help=about)
+    parser.add_argument("--cases", metavar="N", type=options.whole_number, help="how many cases")
+    add_set(
+        parser, "any other setting, such as grouped=True, widths=64,128 or options=causal,scale"
+    )
+    about = "the published model that is ported: a name on the Hugging Face hub, or a folder"
+    parser.add_argument("--model", metavar="NAME", type=options.path, help=about)
+    options.add_seed(parser)
+
+
+def add_set(parser: ArgumentParser, about: str) -> None:
+    parser.add_argument(
+        "--set", metavar="NAME=VALUE", type=_setting, action="append", default=[], help=about
+    )
+
+
+def settings(arguments: Namespace) -> dict[str, Any]:
+    flags = {name: getattr(arguments, name) for name in ("dtype", "cases", "seed")}
+    return {name: value for name, value in flags.items() if value is not None} | dict(arguments.set)
+
+
+def conclude(check: Callable[[], Any], as_json: bool) -> int:
+    from refbn.oracle import CheckFailed
+
+    try:
+        outcome = check()
+        document = {"passed": True, **asdict(outcome)}
+    except CheckFailed as failure:
+        outcome = failure
+        document = {"passed": False, **{k: v for k, v in vars(failure).items() if k != "case"}}
+    if as_json:
+        print_json(document)
+    else:
+        print(outcome)
+    return 0 if document["passed"] else 1
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    try:
+        return name.replace("-", "_"), ast.literal_eval(
+            {"true": "True", "false": "False"}.get(value, value)
+        )
+    except (ValueError, SyntaxError, TypeError):  # bare words
+        words = [word.strip() for word in value.split(",") if word.strip()]
+        return name.replace("-", "_"), words[0] if len(words) == 1 else words

@@ -1,0 +1,102 @@
+"""From the shared arguments to the rows of a prompt, and to words for where those came from."""
+
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from refbn.api.examples import Examples, read_examples, sample_examples
+from refbn.bayes.checking import notice_left_out
+from refbn.bayes.em import NAMED_STARTS, USES_EM, Schedule
+from refbn.bayes.graph import Graph
+from refbn.bayes.network import Network
+from refbn.bayes.rows import Rows, hide
+from refbn.cli.arguments.options import DEFAULT_CONSTRUCTION, HIDDEN_FOR_EM
+from refbn.cli.arguments.pairs import parse_latent, parse_renaming
+from refbn.emulation.construction import CONSTRUCTIONS, Construction, construct
+from refbn.errors import InputError
+from refbn.formats.networks.files import resolve
+from refbn.formats.source import label, short_label
+from refbn.formats.tables.rows import ReadOptions
+from refbn.randomness import generator
+
+
+def load_examples(
+    arguments: Namespace, rng: np.random.Generator | None = None, like: Graph | None = None
+) -> Examples:
+    """The table of --data, or a sample. `like` is the graph of --model."""
+    network, options = arguments.network, read_options(arguments)
+    if arguments.data is not None:
+        if getattr(arguments, "hide", None) is not None:
+            raise InputError("--hide is for sampled rows, not for --data")
+        return read_examples(network, arguments.data, arguments.states_from_data, options, like)
+    if arguments.states_from_data:
+        raise InputError("--states-from-data needs --data")
+    n = arguments.default_context if arguments.context is None else arguments.context
+    examples = sample_examples(network, n, rng, options.encoding, like)
+    share = HIDDEN_FOR_EM if arguments.hide is None and wants_em(arguments) else arguments.hide
+    return replace(examples, rows=hide(examples.rows, share, generator(rng))) if share else examples
+
+
+def load_tables(arguments: Namespace) -> Network:
+    found = resolve(arguments.network, arguments.encoding)
+    if not isinstance(found, Network):
+        raise InputError(
+            f"{label(arguments.network)} is a graph without tables; get some with "
+            "`refbn fit GRAPH --data TABLE -o network.json`"
+        )
+    return found
+
+
+def read_options(arguments: Namespace) -> ReadOptions:
+    latent = getattr(arguments, "latent", [])
+    given = {"latent": latent, "rename": arguments.rename, "no-header": arguments.no_header}
+    if arguments.data is None and (flags := [flag for flag in given if given[flag]]):
+        raise InputError(f"--{flags[0]} needs --data")
+    renaming, has_header = parse_renaming(arguments.rename), not arguments.no_header
+    return ReadOptions(arguments.encoding, renaming, parse_latent(latent), has_header)
+
+
+def wants_em(arguments: Namespace) -> bool:
+    """--missing em and --construction em say the same."""
+    kind = getattr(arguments, "construction", DEFAULT_CONSTRUCTION)
+    by_kind = CONSTRUCTIONS[kind].runs_em
+    if arguments.missing is None:
+        return by_kind
+    if (by_rule := USES_EM[arguments.missing]) != by_kind and kind != DEFAULT_CONSTRUCTION:
+        raise InputError(f"--missing {arguments.missing} does not go with --construction {kind}")
+    if by_rule and getattr(arguments, "model", None) is not None:
+        raise InputError("--missing em chooses the weights, and so does --model")
+    return by_rule
+
+
+def schedule(arguments: Namespace) -> Schedule:
+    start = arguments.start
+    if start not in (None, *NAMED_STARTS):
+        start = load_tables(Namespace(network=start, encoding=arguments.encoding))
+    found = Schedule(arguments.steps, start, arguments.tolerance, arguments.seed)
+    if not wants_em(arguments):
+        found.require_unused("give --missing em")
+    return found
+
+
+def construction(arguments: Namespace, graph: Graph, **settings: Any) -> Construction:
+    kind = getattr(arguments, "construction", DEFAULT_CONSTRUCTION)
+    kind = "em" if wants_em(arguments) else kind
+    if hasattr(arguments, "construction"):  # elsewhere these two are for the search
+        settings |= {"max_parents": arguments.max_parents, "ess": arguments.ess}
+    return construct(graph, kind=kind, prior=arguments.prior, **settings)
+
+
+def notice_gaps(arguments: Namespace, rows: Rows) -> None:
+    if arguments.missing is None and not wants_em(arguments):
+        notice_left_out(rows)
+
+
+def origin(arguments: Namespace) -> str:
+    if arguments.data is not None:
+        return f"from {short_label(arguments.data)}"
+    if arguments.network is None:
+        return f"sampled from the graph of {short_label(arguments.model)}"
+    return f"sampled from {short_label(arguments.network)}"

@@ -1,0 +1,32 @@
+"""Measure how alike two tables are, beside two halves of the real one."""
+
+from argparse import ArgumentParser, Namespace
+
+from refbn.bayes.resemblance import resemblance
+from refbn.cli.arguments import inputs, options, search
+from refbn.cli.terminal import print_json
+from refbn.formats.source import short_label
+from refbn.formats.tables.bare import read_pair
+from refbn.randomness import independent
+from refbn.report.discovery import describe_resemblance, resemblance_as_json
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_input(parser, "data", metavar="REAL", help=options.ABOUT_DATA)
+    options.add_input(parser, "new", metavar="NEW", help="another table, such as a generated one")
+    search.add_columns(parser)
+    options.add_encoding(parser)
+    options.add_headings(parser)
+    options.add_seed(parser)
+    options.add_json(parser)
+
+
+def run(arguments: Namespace) -> int:
+    paths = arguments.data, arguments.new
+    tables = read_pair(*paths, inputs.read_options(arguments), search.wishes(arguments))
+    found = resemblance(*tables, independent(arguments.seed))
+    if arguments.json:
+        print_json(resemblance_as_json(found))
+    else:
+        print(describe_resemblance(found, *map(short_label, paths)), end="")
+    return 0

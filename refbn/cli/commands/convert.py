@@ -1,0 +1,24 @@
+"""Save any readable network as .bif or .json."""
+
+from argparse import ArgumentParser, Namespace
+
+from refbn import api
+from refbn.api.examples import network_with_tables
+from refbn.cli.arguments import options
+from refbn.formats.networks.files import network_formatter, resolve
+from refbn.randomness import generator
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_network(parser)
+    about = "ends in .bif or .json; add .gz to compress"
+    options.add_output(parser, "output", check_name=network_formatter, help=about)
+    options.add_seed(parser)
+
+
+def run(arguments: Namespace) -> int:
+    network = network_with_tables(
+        resolve(arguments.network, arguments.encoding), generator(arguments.seed)
+    )
+    api.save_network(network, arguments.output)
+    return 0

@@ -1,0 +1,41 @@
+"""Find a network for a table that comes with none."""
+
+from argparse import ArgumentParser, Namespace
+
+from refbn import api
+from refbn.bayes.em import USES_EM
+from refbn.cli.arguments import options, search
+from refbn.cli.terminal import print_json
+from refbn.formats.networks.files import network_formatter
+from refbn.formats.source import short_label
+from refbn.report import discovery as report
+from refbn.report.graph_plot import plot
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_input(parser, "data", metavar="TABLE", help=options.ABOUT_DATA)
+    search.add_search(parser)
+    about = "em (the default) uses every cell; skip searches on the whole rows alone"
+    parser.add_argument("--missing", choices=USES_EM, help=about)
+    about = "a pseudo-count for every cell of the tables; 0 is the MLE (default: the score's own)"
+    parser.add_argument("--prior", metavar="A", type=float, help=about)
+    options.add_encoding(parser)
+    options.add_headings(parser)
+    about = "also save the network, as .bif or .json"
+    options.add_output(parser, check_name=network_formatter, help=about)
+    options.add_plot(parser)
+    options.add_seed(parser)
+    options.add_json(parser)
+
+
+def run(arguments: Namespace) -> int:
+    found, origin = search.discover(arguments, arguments.prior), short_label(arguments.data)
+    if arguments.output is not None:
+        api.save_network(found.network, arguments.output)
+    if arguments.plot is not None:
+        plot(arguments.plot, found, report.headline(found, origin))
+    if arguments.json:
+        print_json(report.as_json(found))
+    else:
+        print(report.describe(found, origin), end="")
+    return 0

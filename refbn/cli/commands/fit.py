@@ -1,0 +1,58 @@
+"""Estimate a network's tables by counting, or by EM where cells are missing: the MLE."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from refbn import api
+from refbn.bayes.counting import estimate
+from refbn.bayes.em import fit_em
+from refbn.bayes.fast_counting import fast_counts
+from refbn.bayes.network import Network
+from refbn.bayes.wording import describe_rows
+from refbn.cli.arguments import inputs, options
+from refbn.cli.terminal import progress_line, tell
+from refbn.formats.networks.files import network_formatter
+from refbn.formats.networks.network_json import format_json
+from refbn.markup import plural
+from refbn.report.tables import describe_tables
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_network(parser)
+    options.add_prompt(parser)
+    options.add_prior(parser)
+    options.add_missing(parser)
+    options.add_seed(parser)
+    about = "save the network, as .bif or .json, instead of printing its tables"
+    options.add_output(parser, check_name=network_formatter, help=about)
+    options.add_json(parser)
+
+
+def run(arguments: Namespace) -> int:
+    schedule, examples = inputs.schedule(arguments), inputs.load_examples(arguments)
+    graph, rows = examples.graph, examples.rows
+    network: Network
+    counts: Mapping[str, NDArray[Any]]
+    how = ""
+    if inputs.wants_em(arguments):
+        with progress_line("step") as progress:
+            network = found = fit_em(graph, rows, arguments.prior, schedule, progress)
+        ended = "converged" if found.converged else "had not converged"
+        counts, how = found.counts, f", by EM: it {ended} after {plural(found.steps, 'step')}"
+        how += f", at a log-likelihood of {found.log_likelihoods[-1]:,.4f}"
+    else:
+        counts = observed = fast_counts(graph, rows)
+        network = estimate(graph, observed, arguments.prior)
+        inputs.notice_gaps(arguments, rows)
+    if arguments.output is not None:
+        api.save_network(network, arguments.output)
+    if arguments.json:
+        sys.stdout.writelines(format_json(network))
+    elif arguments.output is None:
+        sys.stdout.writelines(describe_tables(network, counts))
+    tell(f"fitted to {describe_rows(rows)} {inputs.origin(arguments)}{how}")
+    return 0

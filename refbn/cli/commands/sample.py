@@ -1,0 +1,37 @@
+"""Draw rows from a network, as CSV with state names."""
+
+from argparse import ArgumentParser, Namespace
+
+from refbn.api.examples import network_with_tables
+from refbn.bayes.checking import as_evidence
+from refbn.bayes.rows import hide
+from refbn.bayes.streaming import sample_in_chunks
+from refbn.cli.arguments import options, outputs
+from refbn.cli.arguments.pairs import parse_evidence
+from refbn.cli.terminal import progress_line
+from refbn.errors import require_number
+from refbn.formats.networks.files import resolve
+from refbn.randomness import generator
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_network(parser)
+    options.add_new_rows(parser)
+    options.add_given(parser, "draw every row under this evidence, exactly")
+    options.add_hide(parser)
+    options.add_seed(parser)
+
+
+def run(arguments: Namespace) -> int:
+    rng = generator(arguments.seed)
+    network = network_with_tables(resolve(arguments.network, arguments.encoding), rng)
+    given = as_evidence(network.graph, parse_evidence(network.graph, arguments.given))
+    if arguments.hide is not None:
+        require_number("--hide", arguments.hide, most=1)
+    with progress_line("chunk") as progress:
+        chunks = sample_in_chunks(network, arguments.rows, rng, progress, given)
+        if arguments.hide:
+            (hiding,) = rng.spawn(1)  # the sampler's own numbers would hide cells by their states
+            chunks = (hide(rows, arguments.hide, hiding) for rows in chunks)
+        outputs.write_rows(network.graph, chunks, arguments.output)
+    return 0

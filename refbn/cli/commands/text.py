@@ -1,0 +1,161 @@
+"""Run a published model on refbn's layers: complete, summarise, entail, answer or embed."""
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import Any
+
+from refbn import pretrained
+from refbn.cli.arguments import checks, options, outputs
+from refbn.cli.terminal import print_json, progress_line
+from refbn.errors import InputError, located
+from refbn.formats.source import MEGABYTE, label, read_source
+from refbn.formats.tables.writer import delimiter_for
+from refbn.pretrained import LanguageModel
+from refbn.report import pretrained as report
+
+# task: (what it does, its default model, the texts that it takes)
+TASKS = {
+    "complete": ("Continue a text.", "distilbert/distilgpt2", ["TEXT"]),
+    "summarise": ("Summarise a text.", "facebook/bart-large-cnn", ["TEXT"]),
+    "entail": (
+        "Say whether one text implies another.",
+        "facebook/bart-large-mnli",
+        ["PREMISE", "HYPOTHESIS"],
+    ),
+    "answer": (
+        "Find the answer to a question in a text.",
+        "distilbert/distilbert-base-cased-distilled-squad",
+        ["QUESTION", "CONTEXT"],
+    ),
+    "embed": ("Give each text a vector.", "sentence-transformers/all-MiniLM-L6-v2", ["TEXT"]),
+    "attention": ("Show where a block's heads attend.", "distilbert/distilgpt2", ["TEXT"]),
+}
+WRITING: dict[str, tuple[Callable[[str], Any], str]] = {
+    "max_new_tokens": (options.whole_number, "write at most this many tokens"),
+    "num_beams": (options.whole_number, "search with this many beams; 1 is greedy"),
+    "temperature": (float, "sample, at this temperature"),
+    "top_k": (options.whole_number, "sample from this many tokens; 0 is all"),
+    "top_p": (float, "sample from the fewest tokens with this much probability"),
+}
+Result = tuple[Any, str]  # as JSON, and as text
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    tasks = parser.add_subparsers(metavar="TASK", dest="task", required=True)
+    for name, (about, model, texts) in TASKS.items():
+        task = tasks.add_parser(name, help=about, description=about, allow_abbrev=False)
+        task.set_defaults(inputs=[], outputs={})
+        task.add_argument("texts", metavar="TEXT", nargs="*", help=" and ".join(texts))
+        which = "a text on each line" if name == "embed" else texts[0 if name == "entail" else -1]
+        about = f"read {which} from this file, or - for standard input"
+        options.add_input(task, "--input", metavar="FILE", help=about)
+        options.add_encoding(task)
+        about = f"a name on the Hugging Face hub, or a folder (default: {model})"
+        task.add_argument("--model", metavar="NAME", type=options.path, default=model, help=about)
+        about = "to compute in (default: float32)"
+        task.add_argument("--dtype", choices=("float32", "float64"), default="float32", help=about)
+        options.add_json(task)
+        if name in ("complete", "summarise"):
+            _add_writing(task)
+        elif name == "embed":
+            about = "write each text with its vector, as .csv or .tsv"
+            options.add_output(task, check_name=delimiter_for, help=about)
+        elif name == "attention":
+            _add_attention(task)
+
+
+def _add_writing(parser: ArgumentParser) -> None:
+    for name, (kind, about) in WRITING.items():
+        flag, shown = f"--{name.replace('_', '-')}", "X" if kind is float else "N"
+        parser.add_argument(flag, metavar=shown, type=kind, help=f"{about} (default: the model's)")
+    checks.add_set(parser, "any other generation setting, such as repetition_penalty=1.2")
+    options.add_seed(parser)
+
+
+def _add_attention(parser: ArgumentParser) -> None:
+    number = options.whole_number
+    parser.add_argument("--block", metavar="N", type=number, default=0, help="from 0 (default: 0)")
+    parser.add_argument("--head", metavar="N", type=number, help="from 0 (default: all)")
+    about = "in a model with both stacks (default: the first that it has)"
+    parser.add_argument("--kind", choices=("encoder", "decoder", "cross"), help=about)
+    options.add_plot(parser)
+
+
+def run(arguments: Namespace) -> int:
+    texts = _texts(arguments)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    lm = pretrained.load(arguments.model, dtype=arguments.dtype)
+    work = {"entail": _entail, "answer": _answer, "embed": _embed, "attention": _attention}
+    document, text = work.get(arguments.task, _write)(lm, texts, arguments)
+    if getattr(arguments, "output", None) == "-":
+        return 0
+    if arguments.json:
+        print_json(document)
+    else:
+        print(text)
+    return 0
+
+
+def _texts(arguments: Namespace) -> list[str]:
+    task, texts, wanted = arguments.task, list(arguments.texts), TASKS[arguments.task][2]
+    if arguments.input is not None:
+        with located(label(arguments.input)):
+            read = read_source(arguments.input, 16 * MEGABYTE, arguments.encoding).text()
+        read = read.replace("\r\n", "\n").removesuffix("\n")
+        own = read.split("\n") if task == "embed" else [read]
+        texts = own + texts if task == "entail" else texts + own
+    if len(texts) != len(wanted) and not (task == "embed" and texts):
+        raise InputError(
+            f"{task} takes {' and '.join(wanted)}, each in quotes, but got {len(texts)}"
+        )
+    return texts
+
+
+def _write(lm: LanguageModel, texts: list[str], arguments: Namespace) -> Result:
+    given = {name: value for name in WRITING if (value := getattr(arguments, name)) is not None}
+    given |= dict(arguments.set)
+    if taken := given.keys() & {"lm", "text", "rng", "progress"}:
+        raise InputError(f"unknown setting {taken.pop()!r}")
+    task = getattr(pretrained, arguments.task)
+    with progress_line("token") as progress:
+        written = task(lm, texts[0], rng=arguments.seed, progress=progress, **given)
+    whole = texts[0] + written if arguments.task == "complete" else written
+    return {"text": written}, report.safe(whole)
+
+
+def _entail(lm: LanguageModel, texts: list[str], _: Namespace) -> Result:
+    found = pretrained.entail(lm, *texts)
+    return {"label": max(found, key=found.__getitem__), "probabilities": found}, report.labels(
+        found
+    )
+
+
+def _answer(lm: LanguageModel, texts: list[str], _: Namespace) -> Result:
+    with progress_line("window") as progress:
+        found = pretrained.answer(lm, *texts, progress=progress)
+    return found._asdict(), report.answer(found)
+
+
+def _embed(lm: LanguageModel, texts: list[str], arguments: Namespace) -> Result:
+    with progress_line("batch") as progress:
+        vectors = pretrained.embed(lm, texts, progress=progress)
+    if arguments.output is not None:
+        numbers = {f"x{i}": column.tolist() for i, column in enumerate(vectors.T)}
+        outputs.write_columns({"text": texts, **numbers}, arguments.output)
+    return {"texts": texts, "vectors": vectors.tolist()}, report.vectors(texts, vectors)
+
+
+def _attention(lm: LanguageModel, texts: list[str], arguments: Namespace) -> Result:
+    maps, block = lm.attention(texts[0], kind=arguments.kind), arguments.block
+    for name, count in zip(("block", "head"), maps.weights.shape, strict=False):
+        if (getattr(arguments, name) or 0) >= count:
+            raise InputError(f"--{name} must be from 0 to {count - 1}")
+    heads = range(maps.weights.shape[1]) if arguments.head is None else [arguments.head]
+    if arguments.plot is not None:
+        report.plot_attention(arguments.plot, maps, block, heads, lm.name)
+    document = {"block": block, "heads": list(heads), "queries": maps.queries, "keys": maps.keys}
+    document["weights"] = maps.weights[block, heads].tolist()
+    return document, report.attention(maps, block, heads)

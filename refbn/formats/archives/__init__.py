@@ -1,1 +1,0 @@
-"""Archives of named arrays."""

@@ -21,6 +21,10 @@ class Diverged(InputError):
     """Training left the range of numbers. The cause is nearly always the learning rate."""
 
 
+class ClosedFormError(RuntimeError):
+    """A closed form disagrees with the weights that it stands for, which is a fault in refbn."""
+
+
 class InputNotice(UserWarning):
     """The input was used, but in a way that its owner should hear about."""
 

@@ -165,14 +165,14 @@ def test_a_construction_is_one_file_and_one_line_in_a_table():
 
 
 def test_there_is_one_loop_over_blocks_and_one_plain_and_one_fast_pass():
-    assert files_where(calls("block")) == {"nn/stack.py", "emulation/fast/looping.py"}
-    passes = {"emulation/transformer.py", "emulation/fast/merging.py"}
+    assert files_where(calls("block")) == {"nn/stack.py", "emulation/counting/fast/looping.py"}
+    passes = {"emulation/transformer.py", "emulation/counting/fast/merging.py"}
     main_path = ("emulation", "learning", "report", "api", "cli")
     assert {
         file for file in files_where(calls("stack", "attention")) if file.startswith(main_path)
     } == passes
     tails = {file for file in files_where(calls("block_tail")) if file.startswith(main_path)}
-    assert tails == {"emulation/fast/merging.py", "emulation/fast/tabulation.py"}
+    assert tails == {"emulation/counting/fast/merging.py", "emulation/counting/fast/tabulation.py"}
 
 
 def test_there_is_one_recorder_one_training_loop_and_one_checkpoint():

@@ -17,8 +17,8 @@ from matplotlib.figure import Figure
 import refbn
 from refbn import nn
 from refbn.cli import main
-from refbn.emulation.explanation import explain
-from refbn.report.page.matrices import axes as named_axes
+from refbn.emulation.counting.explanation.matrices import axes as named_axes
+from refbn.emulation.counting.explanation.prediction import Explainer
 from refbn.report.plots import STYLE
 from refbn.studies.k_gram import k_heads
 
@@ -36,12 +36,12 @@ SEQUENCE = "abaabbabab"
 
 def explained(sharpness):
     model = refbn.construct(GRAPH, sharpness=sharpness)
-    return explain(model, GRAPH, ROWS, np.array([[0, 0, -1]]), "wet", None)[0]
+    return Explainer([model.design], GRAPH, ROWS, None).explain(np.array([[0, 0, -1]]), "wet")[0][0]
 
 
 def tokens():
     e, figure = explained(math.log(3)), Figure(figsize=(9, 3.5), layout="constrained")
-    names = named_axes(e.model)
+    names = named_axes(e.design)
     panels = figure.subplots(1, 2, width_ratios=[12, 20], sharey=True)
     figure.get_layout_engine().set(wspace=0.08)
     for axes, title, matrix, slices in zip(

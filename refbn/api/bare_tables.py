@@ -51,7 +51,8 @@ def discover(
 
     `required` and `forbidden` are (parent, child) pairs. Columns in `ignore` are left out, and
     those in `keep` have each value as a state. `bins` is how many to cut numbers into, or maps
-    columns to such a number or to a list of cuts. `scores` is "counting" or "transformer".
+    columns to such a number or to a list of cuts. `scores` is "counting", or "transformer" for the
+    closed form of the structure construction, which is checked against its weights.
     """
     return discover_with(
         data,

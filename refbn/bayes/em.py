@@ -6,6 +6,7 @@
 No step lowers ln P(rows) + prior * (the sum of the logarithms of all table entries).
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from refbn.bayes.counting import MAX_PRIOR
+from refbn.bayes.distinct import merge
 from refbn.bayes.factors import (
     Batch,
     Tables,
@@ -24,7 +26,7 @@ from refbn.bayes.factors import (
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.bayes.priors import random_network
-from refbn.bayes.rows import MISSING, Rows, merge
+from refbn.bayes.rows import MISSING, Rows
 from refbn.bayes.tables import Table, as_distribution
 from refbn.errors import InputError, excerpt, listing, notify, require_count, require_number
 from refbn.progress import Progress, steps
@@ -127,11 +129,12 @@ class Schedule:
 
     def first_tables(self, graph: Graph, rows: Rows) -> Network:
         if isinstance(self.start, Network):
-            return self.start.rearranged(graph, "the start")
+            return _noticing_saddles(self.start.rearranged(graph, "the start"), rows)
         graph.require_tables_fit()
         if self.start == "random" or (self.start is None and _needs_random_start(graph, rows)):
             return random_network(graph, rng=independent(self.rng, purpose=1))
-        return Network(graph, {n: as_distribution(np.ones(graph.shape(n))) for n in graph.names})
+        uniform = {name: as_distribution(np.ones(graph.shape(name))) for name in graph.names}
+        return _noticing_saddles(Network(graph, uniform), rows)
 
 
 def fit_em(
@@ -164,19 +167,24 @@ def fit_em(
     return EMFit(graph, tables, history, converged, counts)
 
 
+def _never_shown(graph: Graph, rows: Rows) -> tuple[list[str], list[str]]:
+    """The variables of several states that no row shows: (those with something observed below them,
+    the others)."""
+    is_shown = rows.max(axis=0, initial=MISSING) > MISSING
+    if is_shown.all() or not is_shown.any():
+        return [], []
+    relevant = graph.with_ancestors(itertools.compress(graph.names, is_shown)).states
+    unseen = [v for v in itertools.compress(graph.names, ~is_shown) if len(graph.states[v]) > 1]
+    return [v for v in unseen if v in relevant], [v for v in unseen if v not in relevant]
+
+
 def _needs_random_start(graph: Graph, rows: Rows) -> bool:
     """Uniform tables treat the states of a variable that no row shows alike, and so does each step
     from there. That matters only if something below it is observed."""
-    is_shown = rows.max(axis=0, initial=MISSING) > MISSING
-    shown = [name for name, seen in zip(graph.names, is_shown, strict=True) if seen]
-    if not shown:
-        return False
-    relevant = graph.with_ancestors(shown)
-    unseen = [name for name in graph.names if not is_shown[graph.column(name)]]
-    unseen = [name for name in unseen if len(graph.states[name]) > 1]
-    if idle := [name for name in unseen if name not in relevant.states]:
+    latent, idle = _never_shown(graph, rows)
+    if idle:
         notify(f"no row shows {listing(idle)} or anything below, so the rows say nothing of them")
-    if latent := [name for name in unseen if name in relevant.states]:
+    if latent:
         notify(
             f"no row shows {listing(latent)}, so EM starts from random tables. Which state gets "
             "which name is arbitrary, and another --seed may find a higher likelihood"
@@ -187,9 +195,33 @@ def _needs_random_start(graph: Graph, rows: Rows) -> bool:
         family = [graph.column(v) for v in (*graph.parents[name], name) if len(graph.states[v]) > 1]
         return bool((rows[:, family] != MISSING).all(axis=1).any())
 
+    shown = itertools.compress(graph.names, (rows != MISSING).any(axis=0))
     if apart := [name for name in shown if not is_seen_whole(name)]:
         notify(
             f"no row shows {listing(apart)} together with all parents, so EM may never leave the "
             "symmetry of its uniform start; compare with --start random"
         )
     return False
+
+
+def _noticing_saddles(start: Network, rows: Rows) -> Network:
+    """If two states of a latent variable give its children the same tables, the rows cannot tell
+    them apart, and each step from there treats them alike again."""
+    graph = start.graph
+
+    def has_twins(name: str) -> bool:
+        by_state = [
+            np.moveaxis(start.tables[child], parents.index(name), 0).reshape(
+                len(graph.states[name]), -1
+            )
+            for child, parents in graph.parents.items()
+            if name in parents
+        ]
+        return len(np.unique(np.hstack(by_state), axis=0)) < len(graph.states[name])
+
+    if stuck := list(filter(has_twins, _never_shown(graph, rows)[0])):
+        notify(
+            f"no row shows {listing(stuck)}, and the start treats some of its states alike, so EM "
+            "may stay at that saddle point and learn nothing from it; compare with a random start"
+        )
+    return start

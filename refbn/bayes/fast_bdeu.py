@@ -13,7 +13,8 @@ from typing import TypeAlias
 import numpy as np
 
 from refbn.bayes.bdeu import log_rising
-from refbn.bayes.rows import Rows, merge
+from refbn.bayes.distinct import merge
+from refbn.bayes.rows import Rows
 from refbn.bayes.tables import Table
 from refbn.progress import Progress, steps
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from refbn.bayes.drawing import as_svg
-from refbn.bayes.names import ByName, distinct_names, state_names
+from refbn.bayes.names import states_and_parents
 from refbn.errors import InputError, nearest
 
 MAX_CELLS = 10_000_000  # in all the tables of one network
@@ -32,29 +32,9 @@ class Graph:
         states: Mapping[str, Sequence[str | int]],
         parents: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        parents = {} if parents is None else parents
-        if not isinstance(states, Mapping) or not isinstance(parents, Mapping):
-            raise InputError("states and parents must each map a variable to a list of names")
-        self.names = distinct_names(list(states), "the variables")
-        if not self.names:
-            raise InputError("a graph needs at least one variable")
+        self.states, self.parents = states_and_parents(states, {} if parents is None else parents)
+        self.names = tuple(self.states)
         self._columns = {name: column for column, name in enumerate(self.names)}
-        self.states = ByName({name: state_names(name, states[name]) for name in self.names})
-        for name in parents:
-            self.column(name)  # refuses parents for a variable that is not there
-        self.parents = ByName(
-            {
-                name: distinct_names(parents.get(name, ()), f"the parents of {name!r}")
-                for name in self.names
-            }
-        )
-        for name in self.names:
-            if not self.states[name]:
-                raise InputError(f"{name!r} has no states")
-            for parent in self.parents[name]:
-                if parent not in self._columns:
-                    hint = nearest(parent, self.names)
-                    raise InputError(f"{name!r} has the unknown parent {parent!r}; {hint}")
         self.sizes = tuple(len(self.states[name]) for name in self.names)
         self.order = self._topological_order()
 

@@ -6,7 +6,7 @@ from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
-from refbn.errors import InputError, excerpt, listing
+from refbn.errors import InputError, excerpt, listing, nearest
 
 MAX_STATES = 10_000  # of one variable
 Value = TypeVar("Value")
@@ -29,6 +29,30 @@ class ByName(Mapping[str, Value]):
 
     def __repr__(self) -> str:
         return repr(self._items)
+
+
+def states_and_parents(
+    states: Mapping[str, Sequence[str | int]], parents: Mapping[str, Sequence[str]]
+) -> tuple[ByName[tuple[str, ...]], ByName[tuple[str, ...]]]:
+    """The two arguments of a Graph, checked, each with an entry for every variable."""
+    if not isinstance(states, Mapping) or not isinstance(parents, Mapping):
+        raise InputError("states and parents must each map a variable to a list of names")
+    names = distinct_names(list(states), "the variables")
+    if not names:
+        raise InputError("a graph needs at least one variable")
+    own_states = {name: state_names(name, states[name]) for name in names}
+    for name in parents:
+        if name not in own_states:
+            raise InputError(f"unknown variable {name!r}; {nearest(name, names)}")
+    own_parents = {v: distinct_names(parents.get(v, ()), f"the parents of {v!r}") for v in names}
+    for name in names:
+        if not own_states[name]:
+            raise InputError(f"{name!r} has no states")
+        for parent in own_parents[name]:
+            if parent not in own_states:
+                hint = nearest(parent, names)
+                raise InputError(f"{name!r} has the unknown parent {parent!r}; {hint}")
+    return ByName(own_states), ByName(own_parents)
 
 
 def state_names(name: str, states: Sequence[str | int]) -> tuple[str, ...]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from refbn.bayes.distinct import merge
 from refbn.bayes.graph import Graph
-from refbn.bayes.rows import MISSING, Rows, merge
+from refbn.bayes.rows import MISSING, Rows
 from refbn.bayes.tables import Table
 from refbn.errors import InputError
 

@@ -60,24 +60,6 @@ def configurations(graph: Graph, names: Sequence[str], part: slice = slice(None)
     return rows
 
 
-def merge(rows: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """(first, which) with rows[first][which] == rows, and no row twice in rows[first].
-
-    rows[first] is sorted, so it does not depend on the order of the rows.  (N, M) -> (U,), (N,)
-    """
-    code, n_codes = np.zeros(len(rows), np.int64), 1  # a row's cells, as the digits of one number
-    for column in rows.T:
-        base = int(column.max(initial=0)) - MISSING + 1
-        if n_codes * base >= 2**63:
-            distinct, code = np.unique(code, return_inverse=True)
-            n_codes = len(distinct)
-        code = code * base + (column - MISSING)
-        n_codes *= base
-    narrow = code.astype(np.min_scalar_type(n_codes))  # NumPy sorts up to 16 bits in linear time
-    _, first, which = np.unique(narrow, return_index=True, return_inverse=True)
-    return first, which
-
-
 def hide(rows: Rows, share: float, rng: np.random.Generator) -> Rows:
     """A copy in which each cell is missing with this probability, whatever it held."""
     require_number("the share of cells to hide", share, most=1)

@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> int:
     from refbn.cli.arguments.outputs import check_paths
     from refbn.cli.terminal import tell
-    from refbn.errors import InputError, InputNotice
+    from refbn.errors import ClosedFormError, InputError, InputNotice
     from refbn.training import keep_freed_memory
 
     wanted = [name for name in COMMANDS if name in argv[:1]]  # so that no other is imported
@@ -50,6 +50,9 @@ def _run(argv: Sequence[str]) -> int:
                 return int(arguments.run(arguments))
         finally:
             sys.stdout.flush()
+    except ClosedFormError as error:
+        tell(f"error: {error}")
+        return 1
     except InputError as error:
         tell(f"error: {error}")
     except MemoryError:

@@ -8,7 +8,7 @@ The first network has no edges. This is a stochastic form of structural EM (Frie
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +52,8 @@ class Discovery:
     left_out: Mapping[str, str]  # why, for each column that is no variable
     max_parents: int
     ess: float
+    # With scores="transformer", the rows on which the closed form was checked against the weights
+    checked_rows: int | None = field(default=None, kw_only=True)
 
     @property
     def graph(self) -> Graph:
@@ -117,9 +119,18 @@ def find_network(
     probabilities = edge_probabilities(found, scoring, constraints)
     edges = _edges(graph, scored, scoring.ess, constraints, probabilities)
     score = bdeu(graph, scored, scoring.ess)
-    settings = dict(left_out), int(scoring.max_parents), float(scoring.ess)
     return Discovery(
-        fitted(graph), rows, scored, score, found.is_exact, edges, probabilities, *settings
+        fitted(graph),
+        rows,
+        scored,
+        score,
+        found.is_exact,
+        edges,
+        probabilities,
+        dict(left_out),
+        int(scoring.max_parents),
+        float(scoring.ess),
+        checked_rows=found.checked_rows,
     )
 
 

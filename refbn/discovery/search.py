@@ -7,23 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from refbn.bayes.bdeu import log_rising, require_ess
+from refbn.bayes.distinct import merge
 from refbn.bayes.fast_bdeu import LogRising, count_sets, set_scores
 from refbn.bayes.graph import Graph
-from refbn.bayes.rows import Rows, merge
+from refbn.bayes.rows import Rows
 from refbn.bayes.tables import Table
 from refbn.discovery import exact, probabilities
 from refbn.discovery.constraints import Constraints
 from refbn.discovery.families import Families, best_in_order, candidates, on_grid, undominated
 from refbn.discovery.orders import good_order
-from refbn.emulation.fast.grouping import LadderSums, score_ladder
+from refbn.emulation.structure.closed_form import checked_sums
 from refbn.errors import InputError, excerpt, listing, require_count
 from refbn.progress import Progress
 
-SCORERS: dict[str, Callable[[Graph, Rows, int, float], LogRising]] = {
-    "counting": lambda graph, rows, max_parents, ess: log_rising,
-    "transformer": lambda graph, rows, max_parents, ess: LadderSums(
-        score_ladder(graph, max_parents, ess, len(rows))
-    ),
+# For (graph, rows, max_parents, ess): how logarithms are summed, and the rows of any check.
+SCORERS: dict[str, Callable[[Graph, Rows, int, float], tuple[LogRising, int | None]]] = {
+    "counting": lambda *_: (log_rising, None),
+    "transformer": checked_sums,
 }
 MAX_VARIABLES = 500
 MAX_SETS = 1_000_000
@@ -49,6 +49,7 @@ class Searched(NamedTuple):
     graph: Graph
     is_exact: bool  # no allowed graph scores higher
     set_scores: Table
+    checked_rows: int | None
 
 
 def search(
@@ -63,7 +64,7 @@ def search(
     n, ess = len(graph.names), float(scoring.ess)
     max_parents = min(int(scoring.max_parents), n - 1)
     require_affordable(n, len(merge(rows)[0]), max_parents)
-    rising = SCORERS[scoring.scores](graph, rows, max_parents, ess)
+    rising, checked_rows = SCORERS[scoring.scores](graph, rows, max_parents, ess)
     scores = set_scores(graph.sizes, rows, max_parents + 1, ess, rising, progress)
     families = [undominated(own, n) for own in _all(graph, on_grid(scores), scoring, constraints)]
 
@@ -77,7 +78,8 @@ def search(
     elif order is None:
         least = with_parents([np.flatnonzero(own).tolist() for own in constraints.required.T])
         order = good_order(families, list(map(graph.column, least.order)), rng, progress)
-    return Searched(with_parents(best_in_order(families, order)), is_exact, scores)
+    best = with_parents(best_in_order(families, order))
+    return Searched(best, is_exact, scores, checked_rows)
 
 
 def edge_probabilities(found: Searched, scoring: Scoring, constraints: Constraints) -> Table | None:

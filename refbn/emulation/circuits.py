@@ -10,14 +10,15 @@ They need one *start token*, which matches every other. docs/circuits.md proves 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from refbn import nn
-from refbn.emulation.rounding import UNIT_ROUNDOFF
-from refbn.emulation.wiring import Head, Layout, Slice, Term, Wire, wire
+from refbn.emulation.proof import UNIT_ROUNDOFF
+from refbn.emulation.wiring import Layout, Slice, Wire, wire
+from refbn.errors import InputError
 from refbn.nn.layer import Array
 
 START_SCORE = 60.0  # W
@@ -25,10 +26,57 @@ GELU_MINIMUM = -0.7517915246935645  # b, where GELU's slope is zero
 GELU_AT_MINIMUM = float(nn.gelu(np.array([GELU_MINIMUM]))[0][0])
 LINEAR_FROM = 16.0  # in float64 gelu(x) is exactly x from here up
 SHUT = -128.0  # and exactly 0 from -39 down
-MAGNIFY = 2.0**960  # a power of two changes no digit
 LARGEST_SCORE = 745.0  # below minus this, exp gives 0
 # With g(s) = gelu(b - exp(s)) / gelu(b), the integral of |g'(s + i STRIP)| is at most the second.
 STRIP, SLOPE_ALONG_STRIP = 0.75, 4.6
+
+
+Term: TypeAlias = tuple[float, Slice, Slice]  # (c, a, b): c * (the query's a) . (the key's b)
+
+
+class Head(NamedTuple):
+    """The weighted mean of the slice `average`, times `gain`, is added to the slice `into`."""
+
+    score: Sequence[Term]
+    average: Slice
+    into: Slice
+    gain: float = 1.0
+
+
+def attention_heads(stream: Layout, heads: Sequence[Head]) -> nn.MultiHead:
+    """The heads side by side. They must be equally wide, so the narrower ones end in zeros."""
+    key_width = max(sum(len(b) for _, _, b in head.score) for head in heads)
+    value_width = max(len(head.average) for head in heads)
+    keys = Layout("key", **{f"head {h + 1}": key_width for h in range(len(heads))})
+    values = Layout("value", **{f"head {h + 1}": value_width for h in range(len(heads))})
+    asked: list[Wire] = []
+    offered: list[Wire] = []
+    averaged: list[Wire] = []
+    written: list[Wire] = []
+    for head, key, value in zip(heads, keys, values, strict=True):
+        end = 0
+        for c, a, b in head.score:
+            if len(a) != len(b):
+                raise InputError(f"a score cannot compare {a} to {b}")
+            part = key[end : end + len(b)]
+            asked.append((a, part, c))
+            offered.append((b, part, 1))
+            end += len(b)
+        averaged.append((head.average, value[: len(head.average)], 1))
+        written.append((value[: len(head.average)], head.into, head.gain))
+    return nn.MultiHead(
+        query=wire(stream, keys, *asked),
+        key=wire(stream, keys, *offered),
+        value=wire(stream, values, *averaged),
+        out=wire(values, stream, *written),
+        n_heads=len(heads),
+    )
+
+
+def attention_head(
+    stream: Layout, score: Sequence[Term], average: Slice, into: Slice
+) -> nn.MultiHead:
+    return attention_heads(stream, [Head(score, average, into)])
 
 
 def match(own: Slice, others: Slice, sharpness: float) -> Term:
@@ -60,6 +108,12 @@ def sum_error(n_tokens: int, total_weight: float, largest_score: float = 0.0) ->
     """Relative, for values of one sign. `largest_score` is in absolute value."""
     rounding = (2 * n_tokens + 2 * (largest_score + START_SCORE) + 12) * UNIT_ROUNDOFF
     return total_weight * math.exp(-START_SCORE) + rounding
+
+
+def mean_error(spread: float) -> float:
+    """How far softmax's weights can move, in total variation, if the errors of its scores all lie
+    in an interval this wide."""
+    return math.tanh(spread / 4)
 
 
 class Units(NamedTuple):
@@ -121,24 +175,28 @@ class Ladder:
         return terms * (self.rule_error + (terms * n + 16) * size * UNIT_ROUNDOFF)
 
 
-def add(x: Slice, into: Slice, factor: float = 1, off: Slice | None = None) -> Units:
-    """into += factor * x, since gelu(x) - gelu(-x) = x. With the factor -1 it clears a slice.
+def add(
+    x: Slice, into: Slice, factor: float = 1, off: Slice | None = None, least: float = 1.0
+) -> Units:
+    """into += factor * x, since gelu(x) - gelu(-x) = x.
 
-    Magnified, x is on GELU's straight parts, so this is exact for 0 and for 1e-287 < |x| < 1e19.
-    Where off[i] is 1, and |x[i]| < 1e18, it adds exactly 0.
+    It is exact for 0 and for least <= |x| < 1e19, which it magnifies onto GELU's straight parts.
+    A smaller x is off by a few roundings. Where off[i] is 1, and |x[i]| < 1e18, it adds exactly 0.
     """
+    magnify = 2.0 ** math.ceil(math.log2(LINEAR_FROM / least))  # a power of two changes no digit
     units = np.arange(2 * len(x))
     sign = np.repeat([1.0, -1.0], len(x))
-    shut = [] if off is None else [(off.repeat(2), units, -(2.0**61) * MAGNIFY)]
+    shut = [] if off is None else [(off.repeat(2), units, -(2.0**61) * magnify)]
     return Units(
         np.zeros(len(units)),
-        [(x.repeat(2), units, sign * MAGNIFY), *shut],
-        [(into.repeat(2), units, sign * factor / MAGNIFY)],
+        [(x.repeat(2), units, sign * magnify), *shut],
+        [(into.repeat(2), units, sign * factor / magnify)],
     )
 
 
-def clear(x: Slice) -> Units:
-    return add(x, x, -1)
+def clear(x: Slice, least: float = 1.0) -> Units:
+    """x = 0, as exactly as `add` can."""
+    return add(x, x, -1, least=least)
 
 
 def gelu_feed_forward(stream: Layout, **groups: Units) -> nn.FeedForward:

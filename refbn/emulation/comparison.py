@@ -1,26 +1,78 @@
-"""Set a construction's tables beside counting, and beside the truth where that is known."""
+"""Set a model's tables beside those of plain code, and beside the truth where that is known."""
 
-from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from refbn.bayes.em import Schedule, fit_em
-from refbn.bayes.factors import plan_for
-from refbn.bayes.fast_counting import fast_counts
+from refbn.bayes.counting import count
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.bayes.rows import Rows, cell_index, configurations
-from refbn.bayes.tables import Table, total_variation
-from refbn.emulation.fast.looping import Loop, loops
-from refbn.emulation.generation import emulate, tabulate
-from refbn.emulation.model import Model
-from refbn.progress import Progress
+from refbn.bayes.tables import total_variation
+from refbn.emulation.generation import Predict
+from refbn.markup import plural
+from refbn.nn.layer import Array
 
-UNSEEN = 1e-9  # rows; EM gives nearly every configuration some share of one
+UNSEEN = 1e-9  # rows; an expected count is nearly never exactly 0
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """A model with rows in its prompt, and the way in which its answers are computed.
+
+    The plain pass is the definition. A fast pass is computed from the weights too. A closed form is
+    the formula that the weights stand for, so the weights must also be run on the first rows.
+    """
+
+    name: Literal["plain", "fast", "closed form"]
+    predict: Predict
+    checked_rows: int | None = field(default=None, kw_only=True)  # how many, for a closed form
+
+    @property
+    def subject(self) -> str:
+        """What to call the answers. Only weights are a transformer."""
+        return "transformer" if self.checked_rows is None else "closed form"
+
+    @property
+    def note(self) -> str:
+        """A sentence for a report."""
+        if self.name == "plain":
+            return "Every query went through the plain forward pass, with the whole prompt."
+        if self.checked_rows is None:
+            return ""
+        return (
+            "The numbers here come from a closed form: the formula that the weights stand for. The "
+            f"weights themselves ran on the first {plural(self.checked_rows, 'row')}, and agreed."
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        checked = {} if self.checked_rows is None else {"checked_rows": self.checked_rows}
+        return {"pass": self.name, **checked}
+
+
+class Claim(NamedTuple):
+    """What a proof promises for these rows: the model's tables are near this network's."""
+
+    name: str  # such as "the MLE"
+    network: Network
+    bounds: Mapping[str, Array]  # for each parent configuration, or one for all; inf if none
+    json_key: str = "max_tv_to_mle"  # under which a report gives the distance
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What plain code computes from the rows, and what the model has to say about it."""
+
+    name: str  # such as "counting"
+    network: Network
+    claim: Claim | None = None
+    counts: Mapping[str, NDArray[Any]] | None = None  # behind each cell; by default, the rows' own
+    about: str = ""  # how the model works
+    remarks: str = ""  # on this run
+    facts: Mapping[str, Any] = field(default_factory=dict)  # the same, for JSON
 
 
 @dataclass(frozen=True)
@@ -30,97 +82,79 @@ class Distances:
     name: str
     configurations: int
     unseen_configurations: int
-    tv_to_mle: float  # the largest over configurations
-    bound: float  # the largest
+    tv_to_mle: float  # to the reference: the largest over configurations
+    bound: float | None  # the largest
     within_bound: bool  # each configuration against its own bound
     tv_to_truth: float | None  # the mean over rows, or over configurations if there is no row
 
 
-@dataclass(frozen=True)
-class Loops:
-    """How a looped model ran. Its `counted` network is plain EM after as many steps."""
-
-    steps: int
-    converged: bool
-    log_likelihood: float
-    last_step_tv: float  # to one plain step from the tables of the loop before; this has the bound
-
-
-@dataclass(frozen=True)
 class Comparison:
-    model: Model
-    rows: Rows
-    emulated: Network
-    counted: Network
-    counts: Mapping[str, NDArray[Any]]
-    truth: Network | None
-    variables: list[Distances]
-    unpromised: int  # configurations for which the model claims no bound
-    loops: Loops | None = None
+    def __init__(
+        self, rows: Rows, ran: Pass, emulated: Network, reference: Reference, truth: Network | None
+    ) -> None:
+        graph = emulated.graph
+        self.rows, self.ran, self.emulated, self.reference = rows, ran, emulated, reference
+        self.truth = truth if truth is None else _with_more_parents(truth, graph)
+        self.counts = reference.counts or {name: count(graph, rows, name) for name in graph.names}
+        self.variables = [self._distances(name) for name in graph.names]
+        self.max_tv = max(each.tv_to_mle for each in self.variables)
+        self.within_bound = all(each.within_bound for each in self.variables)
+        self.bound = max(each.bound or 0 for each in self.variables) if reference.claim else None
+
+    def tv_to_claim(self, claim: Claim) -> float:
+        if claim.network is self.reference.network:
+            return self.max_tv
+        return max(float(self._tv(name, claim.network).max()) for name in claim.bounds)
+
+    def verdict(self) -> str:
+        """How far the tables are from the reference, and whether that is within the bound."""
+        claim, start = self.reference.claim, f"The {self.ran.subject} is at most {self.max_tv:.1e}"
+        if claim is None:
+            return f"{start} from {self.reference.name}. Nothing is proven for these weights."
+        if not any(np.isfinite(bound).any() for bound in claim.bounds.values()):
+            return "There is nothing to compare."
+        judged = against_bound(self.within_bound, self.bound or 0)
+        if claim.network is self.reference.network:
+            return f"{start} from {claim.name}: {judged}."
+        return (
+            f"{start} from {self.reference.name}. What is proven is its distance from "
+            f"{claim.name}, which is {self.tv_to_claim(claim):.1e}: {judged}."
+        )
+
+    def tv_to_truth(self, network: Network, name: str) -> float | None:
+        """For one table: the mean over rows or, with none, over configurations."""
+        if self.truth is None:
+            return None
+        distances = total_variation(network.tables[name], self.truth.tables[name])
+        matches = self.counts[name].sum(axis=-1)
+        return float(np.average(distances, weights=matches if matches.any() else None))
+
+    def _tv(self, name: str, network: Network) -> Array:
+        return total_variation(self.emulated.tables[name], network.tables[name])
+
+    def _distances(self, name: str) -> Distances:
+        claim, seen = self.reference.claim, self.counts[name].sum(axis=-1) > UNSEEN
+        bounds = np.broadcast_to(claim.bounds[name] if claim else np.inf, seen.shape)
+        promised, distances = np.isfinite(bounds), self._tv(name, self.reference.network)
+        return Distances(
+            name,
+            configurations=seen.size,
+            unseen_configurations=int((~seen).sum()),
+            tv_to_mle=float(distances.max(initial=0, where=promised | seen)),
+            bound=float(bounds.max(initial=0, where=promised)) if claim else None,
+            within_bound=claim is None or bool((self._tv(name, claim.network) <= bounds).all()),
+            tv_to_truth=self.tv_to_truth(self.emulated, name),
+        )
 
 
-def compare(
-    model: Model,
-    rows: Rows,
-    truth: Network | None,
-    progress: Progress | None = None,
-    schedule: Schedule | None = None,
-) -> Comparison:
-    design, schedule = model.design, schedule or Schedule()
-    if design.runs_em:
-        return compare_loops(model, rows, truth, schedule, progress)[0]
-    emulated = emulate(model, rows, schedule, progress)
-    counted, counts = design.reference(rows), fast_counts(emulated.graph, rows)
-    if truth is not None and truth.graph != emulated.graph:
-        truth = _with_more_parents(truth, emulated.graph)
-    bounds = {name: design.bound(name, len(rows), n.sum(axis=-1)) for name, n in counts.items()}
-    variables = [
-        _distances(name, emulated, counted, counted, truth, counts[name], bounds[name])
-        for name in model.graph.names
-    ]
-    unpromised = sum(int(np.isinf(bound).sum()) for bound in bounds.values())
-    return Comparison(model, rows, emulated, counted, counts, truth, variables, unpromised)
-
-
-def compare_loops(
-    model: Model,
-    rows: Rows,
-    truth: Network | None,
-    schedule: Schedule,
-    progress: Progress | None = None,
-    watch: Callable[[Loop], None] = lambda loop: None,
-) -> tuple[Comparison, Loop]:
-    """Beside plain EM, and with the last loop, which is held to the bound for one step."""
-    graph, design = model.graph, model.design
-    plan_for(graph, rows)  # refuses, before the loops, a network that plain EM cannot take
-    schedule = schedule.started(graph, design.accept(rows))
-    last_two: deque[Loop] = deque(maxlen=2)
-    for loop in loops(model, rows, schedule, progress):
-        watch(loop)
-        last_two.append(loop)
-    emulated = tabulate(last := last_two[-1])
-    before = tabulate(last_two[0]) if last.number > 1 else schedule.start
-    stepped = fit_em(graph, rows, design.pseudo_count, Schedule(1, before))
-    plain = fit_em(graph, rows, design.pseudo_count, replace(schedule, steps=last.number))
-    bound = np.array(design.step_bound(len(rows)))
-    variables = [
-        _distances(name, emulated, plain, stepped, truth, plain.counts[name], bound)
-        for name in graph.names
-    ]
-    step_tv = max(total_variation(p, stepped.tables[n]).max() for n, p in emulated.tables.items())
-    log_likelihood = float(last.log_probabilities[last.which].sum())
-    ran = Loops(last.number, last.converged, log_likelihood, float(step_tv))
-    return Comparison(model, rows, emulated, plain, plain.counts, truth, variables, 0, ran), last
-
-
-def mean_distance(network: Network, truth: Network, name: str, counts: NDArray[Any]) -> float:
-    """Between their tables for one variable: the mean over rows or, with none, configurations."""
-    distances, matches = total_variation(network.tables[name], truth.tables[name]), counts.sum(-1)
-    return float(np.average(distances, weights=matches if matches.any() else None))
+def against_bound(is_within: bool, bound: float) -> str:
+    return f"{'within' if is_within else 'NOT within'} the proven bound of {bound:.1e}"
 
 
 def _with_more_parents(network: Network, graph: Graph) -> Network:
     """The same distribution, on a graph that has all of its edges."""
+    if network.graph == graph:
+        return network
     tables = {}
     for name, table in network.tables.items():
         every = configurations(graph, graph.parents[name])
@@ -128,28 +162,3 @@ def _with_more_parents(network: Network, graph: Graph) -> Network:
         own = cell_index(graph, every, network.graph.parents[name])
         tables[name] = rows[own].reshape(graph.shape(name))
     return Network(graph, tables)
-
-
-def _distances(
-    name: str,
-    emulated: Network,
-    counted: Network,
-    bounded: Network,
-    truth: Network | None,
-    counts: NDArray[Any],
-    bound: Table,
-) -> Distances:
-    """`bounded` is what the bound is about."""
-    table, matches = emulated.tables[name], counts.sum(axis=-1)
-    promised, seen = np.broadcast_to(np.isfinite(bound), matches.shape), matches > UNSEEN
-    to_truth = None if truth is None else mean_distance(emulated, truth, name, counts)
-    to_mle = total_variation(table, counted.tables[name])
-    return Distances(
-        name,
-        configurations=matches.size,
-        unseen_configurations=int((~seen).sum()),
-        tv_to_mle=float(to_mle.max(initial=0, where=promised | seen)),
-        bound=float(np.max(bound, initial=0, where=np.isfinite(bound))),
-        within_bound=bool((total_variation(table, bounded.tables[name]) <= bound).all()),
-        tv_to_truth=to_truth,
-    )

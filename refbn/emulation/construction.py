@@ -1,36 +1,32 @@
-"""The table of constructions, and the choice of a sharpness that delivers a given error."""
+"""Models whose weights are written from the graph. A new kind is a folder, and a line here."""
 
-import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self, TypeVar
 
-import numpy as np
-
-from refbn.bayes.bdeu import ESS, MAX_PARENTS, require_ess
 from refbn.bayes.counting import MAX_PRIOR
 from refbn.bayes.graph import Graph
-from refbn.emulation.any_graph import AnyGraph
-from refbn.emulation.design import Blueprint, Design
+from refbn.emulation.counting.design import ANY_GRAPH, GENERAL, PAPER
+from refbn.emulation.design import Design, Kind
 from refbn.emulation.editing import fingerprint
-from refbn.emulation.em import LoopedEM
-from refbn.emulation.general import General
+from refbn.emulation.em.design import EM
 from refbn.emulation.model import Model
-from refbn.emulation.paper import Paper
-from refbn.emulation.structure import Structure
+from refbn.emulation.proof import EPSILON, MAX_ROWS, MAX_SHARPNESS, Proof
+from refbn.emulation.structure.design import STRUCTURE
 from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, listing, require_count, require_number, require_type
 
-CONSTRUCTIONS: dict[str, type[Blueprint]] = {
-    "general": General,
-    "paper": Paper,
-    "any-graph": AnyGraph,
-    "em": LoopedEM,
-    "structure": Structure,
+CONSTRUCTIONS: dict[str, Kind] = {
+    "general": GENERAL,
+    "paper": PAPER,
+    "any-graph": ANY_GRAPH,
+    "em": EM,
+    "structure": STRUCTURE,
 }
-MAX_SHARPNESS = 1e6
 MIN_PRIOR = 1e-300  # near the subnormal numbers, its weight loses the digits that the bound needs
+
+Part = TypeVar("Part", Proof, Design)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,10 +45,11 @@ class Construction(Model):
 
     @property
     def design(self) -> Design:
-        """The proof is about the weights as built, so any edit, even in place, ends it."""
-        settings = self.kind, self.epsilon, self.prior, self.max_rows, self.sharpness
-        plan = CONSTRUCTIONS[self.kind](self.graph, *settings, self.max_parents, self.ess)
-        return plan if self._proven == _subject_of_proof(plan, self.weights) else plan.edited()
+        """The proof is about the weights as built, so any edit, even in place, drops it."""
+        kind = CONSTRUCTIONS[self.kind]
+        proof = _from_settings(kind.proof, vars(self))
+        holds = self._proven == _subject_of(proof, self.weights)
+        return _from_settings(kind.design, {**vars(self), "proof": proof if holds else None})
 
     def with_weights(self, weights: Weights | Mapping[str, Any]) -> Self:
         """The same model on other weights, all or some by name. It claims no bound."""
@@ -67,7 +64,7 @@ class Construction(Model):
         return replace(self, graph=graph)
 
     def __repr__(self) -> str:
-        state = f"sharpness {self.sharpness:g}" if self.design.construct_arguments else "edited"
+        state = f"sharpness {self.sharpness:g}" if self.design.proof else "edited"
         return f"<Construction {self.kind!r} for {len(self.graph.names)} variables, {state}>"
 
 
@@ -90,9 +87,9 @@ def construct(
     graph: Graph,
     *,
     kind: str = "general",
-    epsilon: float = 1e-12,
+    epsilon: float = EPSILON,
     prior: float = 0.0,
-    max_rows: int = 10**9,
+    max_rows: int = MAX_ROWS,
     sharpness: float | None = None,
     max_parents: int | None = None,
     ess: float | None = None,
@@ -102,7 +99,8 @@ def construct(
     It is built from the graph alone. Giving a sharpness overrides the one that epsilon calls for;
     model.bound then says what is left of the promise. With kind="em" it runs EM, and step_bound
     is the promise. With kind="structure" it reads no edge, and averages over the sets of at most
-    max_parents earlier variables, under the BDeu prior of ess rows. Its bound grows with the rows.
+    max_parents earlier variables, under the BDeu prior of ess rows. For those two kinds rounding
+    is above 1e-12, so epsilon only sets the sharpness.
     """
     require_type(graph, Graph)
     require_number("epsilon", epsilon, least=1e-300, most=1)
@@ -115,54 +113,39 @@ def construct(
     if not isinstance(kind, str) or kind not in CONSTRUCTIONS:
         raise InputError(f"the construction must be one of {listing(CONSTRUCTIONS)}, not {kind!r}")
 
-    settings = float(epsilon), float(prior), int(max_rows)
-    plan = CONSTRUCTIONS[kind](graph, kind, *settings, 0, **_own(kind, max_parents, ess))
-    plan = replace(
-        plan, sharpness=float(_least_sharpness(plan) if sharpness is None else sharpness)
+    own = _own_settings(kind, max_parents=max_parents, ess=ess)
+    proof = CONSTRUCTIONS[kind].proof(
+        graph, kind, float(epsilon), float(prior), int(max_rows), float(sharpness or 0), **own
     )
-    weights = plan.weights()
-    if sharpness is None and not plan.bound_grows:
-        _require_promise_kept(plan)
-    slices = Slices(plan.stream().slices)
-    proven = _subject_of_proof(plan, weights)
-    return Construction(**plan.construct_arguments, weights=weights, slices=slices, _proven=proven)
+    proof = proof.sharpened() if sharpness is None else proof
+    weights = proof.weights()
+    if sharpness is None:
+        proof.check_epsilon()
+    slices, proven = Slices(proof.stream().slices), _subject_of(proof, weights)
+    return Construction(**vars(proof), weights=weights, slices=slices, _proven=proven)
 
 
-def _own(kind: str, max_parents: int | None, ess: float | None) -> dict[str, Any]:
-    """The settings that only some constructions take, with their defaults."""
-    taken = CONSTRUCTIONS[kind].own_settings
-    for name, value in {"max_parents": max_parents, "ess": ess}.items():
-        if value is not None and name not in taken:
-            takers = [other for other, plan in CONSTRUCTIONS.items() if name in plan.own_settings]
+def _own_settings(kind: str, **settings: Any) -> dict[str, Any]:
+    """Those that were given, of the settings that only some kinds take."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name in given:
+        takers = [other for other, each in CONSTRUCTIONS.items() if name in _names(each.proof)]
+        if kind not in takers:
             raise InputError(f"{name} is for the construction {listing(takers)}, not for {kind!r}")
-    require_count("max_parents", most := MAX_PARENTS if max_parents is None else max_parents)
-    require_ess(rows := ESS if ess is None else ess)
-    settings = {"max_parents": int(most), "ess": float(rows)}
-    return {name: settings[name] for name in taken}
+    return given
 
 
-def _subject_of_proof(plan: Blueprint, weights: Weights) -> str:
+def _names(part: type[Proof | Design]) -> list[str]:
+    return [each.name for each in fields(part)]
+
+
+def _from_settings(part: type[Part], settings: Mapping[str, Any]) -> Part:
+    """A proof or a design, from those of the settings that it has a field for."""
+    return part(**{name: settings[name] for name in _names(part) if settings.get(name) is not None})
+
+
+def _subject_of(proof: Proof, weights: Weights) -> str:
     """A text that changes with the weights, the settings, and the graph that they hold."""
-    edges = None if weights.reads_parents else plan.graph.parents
-    built_from = {**plan.construct_arguments, "graph": (plan.graph.sizes, edges)}
+    edges = None if weights.reads_parents else proof.graph.parents
+    built_from = {**vars(proof), "graph": (proof.graph.sizes, edges)}
     return f"{zlib.crc32(ascii(built_from).encode())} {fingerprint(weights)}"
-
-
-def _least_sharpness(plan: Blueprint) -> int:
-    """The least c at which the leak costs epsilon / 8. A whole c keeps equal scores equal."""
-    needed = math.log(8 * (plan.max_rows + 1)) + plan.log_leak_factor() - math.log(plan.epsilon)
-    return max(1, math.ceil(needed))
-
-
-def _require_promise_kept(plan: Blueprint) -> None:
-    # A bound depends on the shape of the table alone, and only falls with more matches.
-    targets = {plan.graph.shape(name): name for name in plan.graph.names}.values()
-    bounds = np.array(
-        [plan.bound(name, max(plan.max_rows, 1), np.array([0.0, 1.0])) for name in targets]
-    )
-    if (worst := bounds[np.isfinite(bounds)].max(initial=0)) > plan.epsilon:
-        enough = 10.0 ** math.ceil(math.log10(2 * worst))
-        raise InputError(
-            f"float64 cannot deliver epsilon = {plan.epsilon:g} on this graph: with rounding the "
-            f"error could reach {worst:.1e}; ask for {enough:g} or more"
-        )

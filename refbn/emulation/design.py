@@ -1,209 +1,149 @@
-"""What differs between models, apart from weights. Code asks this, and never a model's kind."""
+"""What differs between kinds of model. Each kind has a folder, and a subclass of Design in it."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from refbn.bayes.counting import fit
-from refbn.bayes.em import Schedule
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
-from refbn.bayes.rows import Rows, show_only
-from refbn.emulation.description import Description, describe_unnamed
-from refbn.emulation.fast import Predictor
-from refbn.emulation.prompt import encode, prompt_widths
-from refbn.emulation.transformer import Weights
-from refbn.emulation.wiring import Layout
-from refbn.errors import InputError
+from refbn.bayes.rows import MISSING, Rows, cell_index
+from refbn.bayes.tables import as_distribution
+from refbn.bayes.wording import row_name
+from refbn.emulation.comparison import Pass, Reference
+from refbn.emulation.explanation import Explanation
+from refbn.emulation.generation import Predict, tabulate
+from refbn.emulation.proof import Proof
+from refbn.emulation.transformer import Weights, forward
+from refbn.errors import InputError, listing
 from refbn.nn.layer import Array, Mask
+from refbn.nn.recorder import Recorder
 from refbn.progress import Progress
+from refbn.randomness import Seed
 
-if TYPE_CHECKING:
-    from refbn.emulation.model import Model
-
-NO_LOOPS = 'this model has no loops; construct one with kind="em"'
+TOLERANCE = 1e-6  # on the sum of a distribution, as for the tables of a Network
 
 
 class Tokens(NamedTuple):
     """All that the plain pass needs for one query, which is the last token."""
 
     prompt: Array  # (T, width)
-    cells: Rows  # (T, M): what each token shows
+    cells: Rows  # (T, M): the states that each token shows
     row_indices: NDArray[np.int64]  # (T - 1,): the given row behind each of the others, or -1
-    mask: Mask | None = None
+    mask: Mask | None = None  # by default, every token sees the context and itself
     loops: int = 1
 
-
-class Predicts(Protocol):
-    """A model with rows in its prompt, on a fast pass."""
-
-    @property
-    def design(self) -> "Design": ...
-
-    def predict(self, queries: Rows, target: str) -> Array: ...
+    def run(self, weights: Weights, recorder: Recorder | None = None) -> Array:
+        return forward(weights, self.prompt, recorder, mask=self.mask, loops=self.loops)
 
 
-class Reading(NamedTuple):
-    """A prompt's rows and queries, as the weights will see them."""
-
-    rows: Rows
-    queries: Rows
-    used: slice | Mask  # which of the given rows these are
-
-
-@dataclass(frozen=True)
-class Design:
-    """As it stands, the design of weights about which nothing is known."""
+@dataclass(frozen=True, eq=False)
+class Design(ABC):
+    """Weights, with all that gives them a meaning. A kind of model supplies the first five methods,
+    or three of them if the defaults suit it. The others seldom need a change."""
 
     graph: Graph
+    weights: Weights
+    proof: Proof | None = None  # None for weights that were trained, edited or set by hand
+    prior: float = 0.0  # of the plain code that the model is compared with
 
-    fills_gaps: ClassVar[bool] = False  # `read` gives the missing cells of a query a value
-    any_state_names: ClassVar[bool] = False  # the names and order of states mean nothing to it
-    runs_em: ClassVar[bool] = False  # it loops, and uses every cell of a row that has gaps
-    averages_graphs: ClassVar[bool] = False  # it weighs every parent set, and reads no edge
-    merges_rows: ClassVar[bool] = True  # its tokens are the rows in any order, and then the query
+    @abstractmethod
+    def tokens(self, rows: Rows, query: Rows, target: str) -> Tokens:
+        """How the rows and one query become a prompt.  (N, M), (1, M)"""
 
-    @property
-    def dependencies(self) -> Graph:
-        """The graph whose parents are all that an answer should depend on."""
-        return self.graph
+    def answer(self, read_out: Array, target: str) -> Array:
+        """How the read-out of the last stream becomes an answer.  (..., width) -> (..., states)"""
+        return read_out[..., : len(self.graph.states[target])]
 
-    @property
-    def clips(self) -> bool:
-        """Its answers are known to need clipping at zero and normalising."""
-        return False
+    @abstractmethod
+    def reference(self, rows: Rows, ran: Pass) -> Reference:
+        """What plain code computes from the rows, which the pass that ran should equal."""
 
-    @property
-    def pseudo_count(self) -> float:
-        """The prior of the counting that the model is compared with."""
-        return 0.0
-
-    @property
-    def negligible(self) -> float:
-        """An answer this small may stand for a probability of zero."""
-        return 0.0
-
-    @property
-    def training_settings(self) -> Any:
-        """What the weights were trained with, or None."""
+    def fast_pass(self, rows: Rows, progress: Progress | None = None) -> Pass | None:
+        """A faster way to the plain pass's answers, or None if these weights have none."""
         return None
 
-    @property
-    def construct_arguments(self) -> dict[str, Any] | None:
-        """The keywords from which `construct` builds these weights, or None."""
+    @abstractmethod
+    def explain(self, question: Question) -> Explanation:
+        """One prediction, step by step."""
+
+    def prepare(self, rows: Rows, rng: Seed = 0, **settings: Any) -> Self:
+        """The design for one run on these rows. A kind with settings of its own takes them here."""
+        for name, value in settings.items():
+            if value is not None:
+                raise InputError(f"this model has no loops, so it takes no {name}")
+        if self.proof is not None:
+            self.proof.require_covered(rows)
+        return self
+
+    def distributions(self, predict: Predict) -> Predict:
+        """The answers as tables and new rows need them, since a read-out is only numbers."""
+
+        def checked(queries: Rows, target: str) -> Array:
+            answers = predict(queries, target)
+            require_distributions(self.graph, queries, target, answers)
+            return as_distribution(answers)
+
+        return checked
+
+    def tabulate(self, predict: Predict, progress: Progress | None = None) -> Network:
+        """The network that the answers define.
+
+        The variables that are no parents take their states in turn. A blank query would leave the
+        weights nothing to ignore, and would get the right answer from broken ones.
+        """
+        graph, sizes = self.graph, np.array(self.graph.sizes)
+
+        def with_other_states(queries: Rows, target: str) -> Array:
+            turn = graph.column(target) + cell_index(graph, queries, graph.parents[target])
+            return predict(np.where(queries == MISSING, turn[:, None] % sizes, queries), target)
+
+        graph.require_tables_fit()
+        return tabulate(graph, with_other_states, progress)
+
+    def notice_gaps(self, rows: Rows, in_python: str = "") -> None:  # noqa: B027 (it is optional)
+        """Tell the user if the model does not use every cell of the rows that have gaps."""
+
+
+class Question(NamedTuple):
+    """What `explain` was asked."""
+
+    graph: Graph  # the rows' own; a model for an unknown graph has more edges
+    rows: Rows
+    query: Rows  # (M,)
+    target: str
+    given: Collection[str]  # the variables of the query that the user chose
+    truth: Network | None
+    origin: str  # of the rows, such as "sampled from asia"
+    sharpness: float | None  # the design that is asked already has it
+    original: Design  # the design before it was given that sharpness
+    progress: Progress | None
+
+
+class Kind(NamedTuple):
+    """A line in the table of constructions."""
+
+    proof: type[Proof]
+    design: type[Design]
+    example_rows: int = 12  # enough for an explanation to show the model at work
+
+
+def first_fault(graph: Graph, queries: Rows, target: str, answers: Array) -> str | None:
+    """Words for the first answer that is further from a distribution than rounding explains."""
+    fine = (answers.min(axis=1) >= -TOLERANCE) & (abs(answers.sum(axis=1) - 1) <= TOLERANCE)
+    if fine.all():
         return None
-
-    def require_tables_fit(self) -> None:
-        """Refuse a model whose answers are too many to list."""
-        self.graph.require_tables_fit()
-
-    def reference(self, rows: Rows) -> Network:
-        """What plain code computes from the rows, and a bound is about."""
-        return fit(self.graph, rows, prior=self.pseudo_count)
-
-    def accept(self, rows: Rows) -> Rows:
-        """The rows, unless the model was not made for them."""
-        return rows
-
-    def read(self, rows: Rows, queries: Rows, target: str) -> Reading:
-        return Reading(rows, queries, slice(None))
-
-    def token_width(self, weights: Weights) -> int:
-        return sum(prompt_widths(self.graph, weights.reads_parents).values())
-
-    def tokens(
-        self, model: "Model", rows: Rows, query: Rows, target: str, schedule: Schedule
-    ) -> Tokens:
-        """A token for each row that is read, and then the query.  (N, M), (1, M)"""
-        schedule.require_unused(NO_LOOPS)
-        read, query, used = self.read(rows, query, target)
-        prompt = encode(self.graph, read, query, target, model.weights.reads_parents)
-        shown = show_only(self.graph, query, self.graph.earlier(target))
-        return Tokens(prompt, np.vstack([read, shown]), np.arange(len(rows))[used])
-
-    def predictor(
-        self, model: "Model", rows: Rows, schedule: Schedule, progress: Progress | None = None
-    ) -> Predicts:
-        schedule.require_unused(NO_LOOPS)
-        return Predictor(model, rows)
-
-    def probabilities(self, answers: Array, target: str) -> Array:
-        """What the read-out means.  (..., R) -> (..., states)"""
-        return answers[..., : len(self.graph.states[target])]
-
-    def bound(self, target: str, n_rows: int, matches: Array) -> Array:
-        return np.full(matches.shape, np.inf)
-
-    def step_bound(self, n_rows: int) -> float:
-        """The most that one loop can differ from one step of EM, in total variation."""
-        return np.inf
-
-    def describe(self, weights: Weights) -> Description:
-        return describe_unnamed(weights)
+    first, parents = fine.argmin(), [graph.column(parent) for parent in graph.parents[target]]
+    question = row_name(graph, target, tuple(queries[first, parents]))
+    answer = listing(answers[first].round(7).tolist(), 8)
+    return f"the model gives ({answer}) for {question}, which is not a distribution"
 
 
-@dataclass(frozen=True)
-class Edited(Design):
-    """What is left of a construction's design once its weights have been changed."""
-
-    clipped_before: bool
-
-    @property
-    def clips(self) -> bool:
-        return self.clipped_before
-
-
-@dataclass(frozen=True)
-class Blueprint(Design, ABC):
-    """The design of a construction, which also writes its weights. Its fields are construct's."""
-
-    kind: str
-    epsilon: float
-    prior: float
-    max_rows: int
-    sharpness: float
-    max_parents: int | None = None
-    ess: float | None = None
-
-    own_settings: ClassVar[tuple[str, ...]] = ()  # those of the last two that it takes
-    bound_grows: ClassVar[bool] = (
-        False  # with the rows, so epsilon cannot hold for max_rows of them
-    )
-
-    @property
-    def pseudo_count(self) -> float:
-        return self.prior
-
-    @property
-    def negligible(self) -> float:
-        return 0.0 if self.prior else self.epsilon
-
-    @property
-    def construct_arguments(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def accept(self, rows: Rows) -> Rows:
-        if len(rows) > self.max_rows:
-            raise InputError(
-                f"this model was built for max_rows={self.max_rows:,}, but got {len(rows):,} rows"
-            )
-        return rows
-
-    def edited(self) -> Design:
-        """What is left of the design once the weights have been changed."""
-        return Edited(self.graph, self.clips)
-
-    @abstractmethod
-    def log_leak_factor(self) -> float:
-        """ln f, such that the rows that do not match cost an error of f (N + 1) exp(-sharpness)."""
-
-    @abstractmethod
-    def stream(self) -> Layout:
-        """The named slices of the residual stream."""
-
-    @abstractmethod
-    def weights(self) -> Weights:
-        """It raises InputError for a graph or a setting that the construction cannot serve."""
+def require_distributions(graph: Graph, queries: Rows, target: str, answers: Array) -> None:
+    if fault := first_fault(graph, queries, target, answers):
+        raise InputError(f"{fault}; model.predict returns its answers as they are")

@@ -2,20 +2,25 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
 
 from refbn import nn
 from refbn.emulation.design import Design
-from refbn.emulation.transformer import Weights, forward, stored_numbers
-from refbn.errors import InputError, excerpt, nearest
-from refbn.nn.tree import outline
+from refbn.emulation.proof import MAX_SHARPNESS
+from refbn.emulation.transformer import Weights, forward
+from refbn.errors import InputError, excerpt, nearest, require_number
+from refbn.nn.tree import outline, stored_numbers
+
+AnyDesign = TypeVar("AnyDesign", bound=Design)
 
 
-def edited(old: Weights, changes: Weights | Mapping[str, Any], design: Design) -> Weights:
-    """Whole weights that fit the design, or the old ones with some arrays replaced by copies."""
+def edited(design: Design, changes: Weights | Mapping[str, Any]) -> Weights:
+    """Whole weights that fit the design, or its own with some arrays replaced by copies."""
+    old = design.weights
     if isinstance(changes, Mapping):
         arrays = nn.named_arrays(old)
         for name, values in changes.items():
@@ -37,6 +42,18 @@ def edited(old: Weights, changes: Weights | Mapping[str, Any], design: Design) -
         if not np.isfinite(stored_numbers(array)).all():
             raise InputError(f"{name!r} holds a number that is not finite")
     return weights
+
+
+def with_sharpness(design: AnyDesign, sharpness: float) -> AnyDesign:
+    """The weights written again with this sharpness or, with no proof, the last scores times it."""
+    require_number("sharpness", sharpness, most=MAX_SHARPNESS)
+    if design.proof is not None:
+        proof = replace(design.proof, sharpness=float(sharpness))
+        return replace(design, weights=proof.weights(), proof=proof)
+    *others, last = design.weights.blocks
+    query = nn.map_arrays(lambda array: sharpness * array, last.attention.query)
+    last = replace(last, attention=replace(last.attention, query=query))
+    return replace(design, weights=replace(design.weights, blocks=(*others, last)))
 
 
 def fingerprint(weights: Weights) -> str:
@@ -67,13 +84,15 @@ def _like(old: Any, values: Any, name: str) -> Any:
 
 def _require_fit(weights: Weights, design: Design) -> None:
     """The layers check every shape, so run them on one token."""
-    graph, prompt = design.graph, np.zeros((1, design.token_width(weights)))
+    graph, old = design.graph, design.weights
+    new_marks = len(graph.names) * (weights.reads_parents - old.reads_parents)
+    prompt = np.zeros((1, old.read_in.weight.shape[0] + new_marks))
     try:
         with np.errstate(all="ignore"):
             answer = forward(weights, prompt)
     except (ValueError, TypeError, AttributeError) as error:  # the last two: a part of a wrong type
         raise InputError(f"these weights do not fit the model: {error}") from None
-    if any(len(design.probabilities(answer, v)) < len(graph.states[v]) for v in graph.names):
+    if any(len(design.answer(answer, v)) < len(graph.states[v]) for v in graph.names):
         raise InputError(
             f"these weights give {len(answer)} numbers, and a variable has more states"
         )

@@ -1,208 +1,56 @@
-"""One prediction, row by row, beside the count that it should equal."""
+"""What a model says about one prediction. report/explain/ turns it into text and a page."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from refbn import nn
-from refbn.bayes.checking import as_queries
-from refbn.bayes.counting import count
-from refbn.bayes.graph import Graph
-from refbn.bayes.network import Network
-from refbn.bayes.rows import MISSING, Rows, blank_rows, cell_index, show_only
-from refbn.bayes.tables import as_distribution, total_variation
-from refbn.emulation.construction import MAX_SHARPNESS, construct
-from refbn.emulation.description import Description
-from refbn.emulation.fast.pruning import Pruner
-from refbn.emulation.last_attention import Context, last_attention, merged_context
-from refbn.emulation.model import Model
-from refbn.emulation.prompt import encode, value_meanings
-from refbn.errors import require_number
-from refbn.nn.layer import Array, Mask
-
-ALL_LISTED, SOME_LISTED = 24, 12  # up to the first, every row is listed; beyond it, only the second
-QUERIES_AT_ONCE = 512
+from refbn.errors import InputError
+from refbn.nn.layer import Array
 
 
-@dataclass(frozen=True, eq=False)
-class Explanation:
-    """L rows are listed, and then the query. The others are summed in two groups."""
+class Listing(NamedTuple):
+    """A table, whose first `left` columns hold words and the others numbers."""
 
-    model: Model
-    description: Description
-    graph: Graph  # whose parents are counted; a model for an unknown graph has more edges
-    target: str
-    n_rows: int  # that the model read
-    n_incomplete: int  # given rows that lack the target or a parent, and so are not counted
-    listed: NDArray[np.int64]  # (L,): their places in the table
-    matching: Mask  # (L,): the row shows the target, and has the query's parents
-    cells: Rows  # (L + 1, M)
-    filled: Mask  # (L, M): the cell was missing, and a trained model filled it in
-    prompt: Array  # (L + 1, R_all + M + 1)
-    stream: Array  # (L + 1, D): what the last block reads
-    scores: Array  # (L + 1, H)
-    weights: Array  # (L + 1, H)
-    unlisted: list[int]  # how many match, and how many do not
-    unlisted_weights: Array  # (2, H)
-    answer: Array  # (states,), as are the next three
-    counts: NDArray[np.int64]
-    counted: Array
-    truth: Array | None
-    prior: float  # of the counting
-    distance: float  # from the answer to `counted`, in total variation
-    bound: float  # on that; infinite where nothing is proven
+    header: Sequence[str]
+    lines: Sequence[Sequence[object]]
+    left: int = 1
 
 
-class Explainer:
-    """For one model at several sharpnesses, the sharpest last. They share the work on the rows.
-
-    `graph` has the model's variables and states.
-    """
-
-    def __init__(
-        self, models: Sequence[Model], graph: Graph, rows: Rows, truth: Network | None
-    ) -> None:
-        self._models, self._graph, self._truth = models, graph, truth
-        self._given = models[-1].design.accept(rows)
-        self._pruner = Pruner(models[-1].weights, models[-1].graph)
-        self._descriptions = [model.design.describe(model.weights) for model in models]
-
-    def explain(self, queries: Rows, target: str) -> list[list[Explanation]]:
-        """For each query, one for each model."""
-        graph, given, own = self._graph, self._given, self._models[-1]
-        rows, context, queries, places = self._read(queries, target)
-        found = [last_attention(model, context, queries, target) for model in self._models]
-        answers = [own.design.probabilities(each.answers, target) for each in found]
-        table = count(graph, given, target).reshape(-1, len(graph.states[target]))
-        bounds = [m.design.bound(target, len(given), table.sum(axis=1)) for m in self._models]
-        parents, truth = graph.parents[target], self._truth
-        family = context.rows[:, [graph.column(name) for name in (*parents, target)]]
-        queries = show_only(graph, queries, own.graph.earlier(target))
-        n_incomplete = len(given) - int(table.sum())
-
-        def for_each_model(q: int, configuration: int) -> list[Explanation]:
-            wanted = queries[q, [graph.column(name) for name in parents]]
-            matches = (family[:, :-1] == wanted).all(axis=1) & (family[:, -1] != MISSING)
-            listed = _choose(matches[context.token])
-            tokens = np.append(context.token[listed], len(family) + q)
-            unlisted = context.copies - np.bincount(tokens[:-1], minlength=len(family))
-            groups = np.array([matches, ~matches]) * unlisted
-            counted = as_distribution(table[configuration] + own.design.pseudo_count)
-            same: dict[str, Any] = {
-                "n_rows": len(rows),
-                "n_incomplete": n_incomplete,
-                "listed": places[listed],
-                "matching": matches[tokens[:-1]],
-                "cells": np.vstack([rows[listed], queries[q]]),
-                "filled": (given[places[listed]] == MISSING) & (rows[listed] != MISSING),
-                "prompt": encode(
-                    own.graph, rows[listed], queries[[q]], target, own.weights.reads_parents
-                ),
-                "unlisted": groups.sum(axis=1).tolist(),
-                "counts": table[configuration],
-                "counted": counted,
-                "truth": truth.tables[target].reshape(table.shape)[configuration]
-                if truth
-                else None,
-                "prior": own.design.pseudo_count,
-            }
-            return [
-                Explanation(
-                    model,
-                    self._descriptions[i],
-                    graph,
-                    target,
-                    stream=found[i].stream[tokens],
-                    scores=found[i].scores[q].T[tokens],
-                    weights=found[i].weights[q].T[tokens],
-                    unlisted_weights=groups @ found[i].weights[q].T[: len(family)],
-                    answer=answers[i][q],
-                    distance=float(total_variation(answers[i][q], counted)),
-                    bound=float(bounds[i][configuration]),
-                    **same,
-                )
-                for i, model in enumerate(self._models)
-            ]
-
-        return [for_each_model(*each) for each in enumerate(cell_index(graph, queries, parents))]
-
-    def influences(self, model: Model, queries: Rows, target: str) -> Array:
-        """How far (the last attention, the answer) move, in total variation, when one variable of a
-        query takes its next state. It is how to see what was erased, where no slice has a name.
-
-        (Q, M) -> (Q, the variables before the target, 2)
-        """
-        columns = [model.graph.column(name) for name in model.graph.earlier(target)]
-        _, context, queries, _ = self._read(queries, target)
-        changed = queries[:, None].repeat(len(columns) + 1, axis=1)  # the last stays as it is
-        for i, column in enumerate(columns):
-            changed[:, i, column] = (changed[:, i, column] + 1) % model.graph.sizes[column]
-        moves, at_once = [], max(1, QUERIES_AT_ONCE // changed.shape[1])
-        for part in np.split(changed, range(at_once, len(changed), at_once)):
-            found = last_attention(model, context, np.concatenate(part), target)
-            on_rows, on_itself = np.split(found.weights, [len(context.copies)], axis=-1)
-            attention = np.dstack([on_rows * context.copies, on_itself.sum(axis=-1)])
-            answers = model.design.probabilities(found.answers, target)[:, None]
-            by_query = (x.reshape(*part.shape[:2], *x.shape[1:]) for x in (attention, answers))
-            moves.append(np.dstack([total_variation(x, x[:, -1:]).mean(axis=-1) for x in by_query]))
-        return np.concatenate(moves)[:, :-1]
-
-    def _read(self, queries: Rows, target: str) -> tuple[Rows, Context, Rows, NDArray[np.int64]]:
-        model, graph = self._models[-1], self._graph
-        queries = as_queries(model.graph, queries, target)
-        rows, queries, used = model.design.read(self._given, queries, target)
-        family = map(graph.column, (*graph.parents[target], target))
-        columns = sorted({*self._pruner.prune(target).columns.tolist(), *family})
-        return rows, merged_context(rows, columns), queries, np.arange(len(self._given))[used]
+Part: TypeAlias = str | Listing  # a string is a paragraph
 
 
-def explain(
-    model: Model, graph: Graph, rows: Rows, queries: Rows, target: str, truth: Network | None
-) -> list[Explanation]:
-    """One for each query."""
-    return [each for (each,) in Explainer([model], graph, rows, truth).explain(queries, target)]
+class Page(NamedTuple):
+    """A kind's own content for the page: the file page.html and the scripts, from its package."""
+
+    title: str
+    about: str
+    package: str
+    scripts: Sequence[str]
+    data: Mapping[str, Any]  # for the scripts
 
 
-def stream_slice(e: Explanation, name: str) -> Array | None:
-    """A named slice of what the last block reads, if the stream has it.  -> (L + 1, width)"""
-    slices = e.description.axes["stream"].slices
-    return e.stream[:, slices[name]] if name in slices else None
+class Explanation(NamedTuple):
+    """Each form is made only when it is asked for."""
+
+    parts: Callable[[], Sequence[Part]]
+    json: Callable[[], dict[str, Any]]
+    within_bound: bool  # True if nothing is proven
+    page: Callable[[], Page] | None = None  # by default, the page shows the parts
 
 
-def kept_cells(e: Explanation) -> Rows | None:
-    """The cells that block 1 did not erase, read back from its output.  -> (L + 1, M)"""
-    if (values := stream_slice(e, "values")) is None:
-        return None
-    variable, state = value_meanings(e.graph.sizes)
-    token, entry = values.nonzero()
-    cells = blank_rows(e.graph, len(e.stream))
-    cells[token, variable[entry]] = state[entry]
-    return cells
+def answers_side_by_side(
+    target: str, states: Sequence[str], answers: Mapping[str, Array | None]
+) -> Listing:
+    """A column for each answer that is known."""
+    known = {name: answer for name, answer in answers.items() if answer is not None}
+    lines = [[state, *(f"{p[k]:.6f}" for p in known.values())] for k, state in enumerate(states)]
+    return Listing([target, *known], lines)
 
 
-def influences(e: Explanation, rows: Rows) -> dict[str, tuple[float, float]]:
-    (moves,) = Explainer([e.model], e.graph, rows, None).influences(e.model, e.cells[-1:], e.target)
-    return dict(zip(e.model.graph.earlier(e.target), map(tuple, moves.tolist()), strict=True))
-
-
-def with_sharpness(model: Model, sharpness: float) -> Model:
-    """The model built again with this sharpness or, if it has none, its last scores times this."""
-    if arguments := model.design.construct_arguments:
-        return construct(**{**arguments, "sharpness": sharpness})
-    require_number("sharpness", sharpness, most=MAX_SHARPNESS)
-    *others, last = model.weights.blocks
-    query = nn.map_arrays(lambda array: sharpness * array, last.attention.query)
-    last = replace(last, attention=replace(last.attention, query=query))
-    return model.with_weights(replace(model.weights, blocks=(*others, last)))
-
-
-def _choose(matching: Mask) -> NDArray[np.int64]:
-    """Every row if they are few, and otherwise the first few of each kind, in turns."""
-    if len(matching) <= ALL_LISTED:
-        return np.arange(len(matching))
-    kinds = [np.flatnonzero(kind)[:SOME_LISTED] for kind in (matching, ~matching)]
-    early, turn = np.concatenate(kinds), np.concatenate([np.arange(len(kind)) for kind in kinds])
-    return np.sort(early[np.lexsort((early, turn))[:SOME_LISTED]])
+def require_finite(*arrays: Array) -> None:
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise InputError(
+            "these weights overflow: the forward pass gives numbers that are not finite, so there "
+            "is nothing to explain; trace shows the block in which they first appear"
+        )

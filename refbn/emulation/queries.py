@@ -1,16 +1,17 @@
-"""A whole query from as much of one as a reader cares to give."""
+"""Queries from what a user gives: named states, a table, or only a part of a query."""
 
+import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from refbn.bayes.checking import as_evidence
+from refbn.bayes.checking import as_evidence, as_queries
 from refbn.bayes.graph import Graph
 from refbn.bayes.labels import is_named_row
 from refbn.bayes.rows import MISSING, Rows, blank_rows
-from refbn.errors import InputError, nearest, notify
+from refbn.errors import InputError, listing, nearest, notify
 from refbn.formats.tables.columns import headings
 from refbn.formats.tables.rows import as_columns, is_table, read_rows
 from refbn.formats.tables.spelling import Speller
@@ -55,18 +56,33 @@ def queries_from(graph: Graph, queries: Any) -> Any:
     return rows
 
 
+def checked_queries(graph: Graph, queries: Any, target: str, single: bool = False) -> Rows:
+    """queries_from, with a notice of any evidence that a model will not use.  -> (Q, M)"""
+    indices = queries_from(graph, queries)
+    checked = as_queries(graph, indices, target, single)
+    shown = checked != MISSING
+    if indices is queries:  # an array's whole rows are examples to score, and not evidence
+        shown = shown[~shown[:, graph.column(target)]]
+    notice_unused(graph, itertools.compress(graph.names, shown.any(axis=0)), target)
+    return checked
+
+
+def notice_unused(graph: Graph, given: Iterable[str], target: str) -> None:
+    used = {*graph.earlier(target), target}
+    if unused := [name for name in given if name not in used]:
+        notify(
+            f"the evidence on {listing(unused)} is not used: the model predicts {target!r} from "
+            "the variables that are generated before it. `query` gives a network's posterior under "
+            "any evidence"
+        )
+
+
 def query_from(graph: Graph, rows: Rows, target: str, given: Mapping[str, object]) -> Rows:
     """The whole query for these named states, where None gives none.  -> (M,)"""
     states = as_evidence(graph, given)
-    before = graph.earlier(target)
     if target in states:
         raise InputError(f"{target!r} is the target, so it cannot be given too")
-    for name in states:
-        if name not in before:
-            notify(
-                f"{name!r} is ignored: it is generated after {target!r}, and the model predicts a "
-                "variable from its parents, not from later evidence"
-            )
+    notice_unused(graph, states, target)
     return complete_query(graph, rows, target, states)
 
 

@@ -5,31 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from refbn import nn
-from refbn.bayes.checking import as_queries, as_rows
-from refbn.bayes.em import Schedule
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import MISSING, Rows
-from refbn.emulation.fast.merging import MAX_TOKENS
-from refbn.emulation.model import Model
-from refbn.emulation.transformer import forward
+from refbn.emulation.design import Design
 from refbn.errors import InputError
 from refbn.markup import MOST_COLUMNS, MOST_LINES, html_table, side_by_side
 from refbn.nn.layer import Array
 
+MAX_ROWS = 4096
 MAX_STREAM_CELLS = 10**8  # tokens times width, which is 800 MB for each stream
 MAX_LOOPED_CELLS = 2 * 10**8  # in the attention and the streams of all loops
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """The tokens are the rows that the model read, in order, and then the query.
-
-    A model that runs EM has a start token, and then each row's completions. One that averages
-    over parent sets has a start token, the rows, and then a choice for each set and state.
-    """
+    """The last token is the query. `row_indices` and `cells` say what each of the others is."""
 
     row_indices: NDArray[np.int64]  # (tokens - 1,): the given row behind each; or -1
     query: Rows  # (M,): what the model was shown of it
@@ -70,30 +63,36 @@ class Trace:
         return f"<Trace of {len(self.prompt):,} tokens through {len(self.attention)} blocks>"
 
 
-def trace(
-    model: Model, rows: ArrayLike, query: ArrayLike, target: str, schedule: Schedule
-) -> Trace:
-    """trace(...).answer equals model.predict_plain(rows, [query], target)[0]."""
-    graph, design, weights = model.graph, model.design, model.weights
-    rows = design.accept(as_rows(graph, rows))
-    queries = as_queries(graph, query, target, single=True)
+def trace(design: Design, rows: Rows, query: Rows, target: str) -> Trace:
+    """Its answer is that of the plain pass.  rows (N, M), query (1, M)"""
+    graph, weights = design.graph, design.weights
     width = weights.read_in.weight.shape[1]
-    n = len(design.read(rows, queries, target).rows)
-    if n > (most := min(MAX_TOKENS, MAX_STREAM_CELLS // width)):
-        raise InputError(
-            f"a trace holds every token's stream and attention, so it takes at most {most:,} rows "
-            f"with this model, not {n:,}"
-        )
-    prompt, cells, row_indices, mask, loops = design.tokens(model, rows, queries, target, schedule)
-    n = len(prompt)
+    most = min(MAX_ROWS, MAX_STREAM_CELLS // width)
+    too_many = (
+        f"a trace holds every token's stream and attention, so it takes at most {most:,} rows "
+        f"with this model, not {len(rows):,}"
+    )
+    if len(rows) * width > MAX_STREAM_CELLS:
+        raise InputError(too_many)
+    tokens = design.tokens(rows, query, target)
+    if len(set(tokens.row_indices.tolist()) - {-1}) > most:  # a model may leave some rows out
+        raise InputError(too_many)
+    n = len(tokens.prompt)
     per_loop = sum(n * (n * block.attention.n_heads + width) for block in weights.blocks)
-    if loops > (most := max(1, MAX_LOOPED_CELLS // per_loop)):
+    if tokens.loops > (most := max(1, MAX_LOOPED_CELLS // per_loop)):
         raise InputError(
             f"a trace holds the attention of every loop, so with {n:,} tokens it takes at most "
-            f"{most:,} loops, not {loops:,}; give steps= or fewer rows"
+            f"{most:,} loops, not {tokens.loops:,}; give steps= or fewer rows"
         )
-    recorder = nn.Recorder()
-    answer = forward(weights, prompt, recorder, mask=mask, loops=loops)
-    answer = design.probabilities(answer, target)
-    inside = recorder.streams, recorder.attention
-    return Trace(row_indices, cells[-1], prompt, *inside, answer, cells, graph=graph, target=target)
+    answer = design.answer(tokens.run(weights, recorder := nn.Recorder()), target)
+    return Trace(
+        tokens.row_indices,
+        tokens.cells[-1],
+        tokens.prompt,
+        recorder.streams,
+        recorder.attention,
+        answer,
+        tokens.cells,
+        graph=graph,
+        target=target,
+    )

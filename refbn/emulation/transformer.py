@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from refbn import nn
 from refbn.emulation.prompt import prompt_mask
@@ -52,8 +49,3 @@ def forward(
     )
     answer, _ = nn.linear(weights.read_out, x[-1])
     return answer
-
-
-def stored_numbers(array: Any) -> Any:
-    """A dense array as it is, or a sparse one without the zeros that it leaves out."""
-    return array if isinstance(array, np.ndarray) else array.tocoo().data

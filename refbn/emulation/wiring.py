@@ -10,7 +10,7 @@ array([[3., 0.],
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -100,54 +100,6 @@ def wire(
         np.add.at(offsets, to.positions, offset)
     matrix = sparse.csc_array((weights, (rows, columns)), shape=(x.width, y.width))
     return nn.Linear(matrix, offsets if bias else None)
-
-
-Term: TypeAlias = tuple[float, Slice, Slice]  # (c, a, b): c * (the query's a) . (the key's b)
-
-
-class Head(NamedTuple):
-    """The weighted mean of the slice `average`, times `gain`, is added to the slice `into`."""
-
-    score: Sequence[Term]
-    average: Slice
-    into: Slice
-    gain: float = 1.0
-
-
-def attention_heads(stream: Layout, heads: Sequence[Head]) -> nn.MultiHead:
-    """The heads side by side. They must be equally wide, so the narrower ones end in zeros."""
-    key_width = max(sum(len(b) for _, _, b in head.score) for head in heads)
-    value_width = max(len(head.average) for head in heads)
-    keys = Layout("key", **{f"head {h + 1}": key_width for h in range(len(heads))})
-    values = Layout("value", **{f"head {h + 1}": value_width for h in range(len(heads))})
-    asked: list[Wire] = []
-    offered: list[Wire] = []
-    averaged: list[Wire] = []
-    written: list[Wire] = []
-    for head, key, value in zip(heads, keys, values, strict=True):
-        end = 0
-        for c, a, b in head.score:
-            if len(a) != len(b):
-                raise InputError(f"a score cannot compare {a} to {b}")
-            part = key[end : end + len(b)]
-            asked.append((a, part, c))
-            offered.append((b, part, 1))
-            end += len(b)
-        averaged.append((head.average, value[: len(head.average)], 1))
-        written.append((value[: len(head.average)], head.into, head.gain))
-    return nn.MultiHead(
-        query=wire(stream, keys, *asked),
-        key=wire(stream, keys, *offered),
-        value=wire(stream, values, *averaged),
-        out=wire(values, stream, *written),
-        n_heads=len(heads),
-    )
-
-
-def attention_head(
-    stream: Layout, score: Sequence[Term], average: Slice, into: Slice
-) -> nn.MultiHead:
-    return attention_heads(stream, [Head(score, average, into)])
 
 
 def no_attention(stream: Layout) -> nn.MultiHead:

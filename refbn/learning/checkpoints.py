@@ -37,7 +37,7 @@ def load_model(source: Path) -> TrainedModel:
 
 
 def save_model(model: TrainedModel, path: Path) -> None:
-    if not hasattr(model, "design") or model.design.training_settings is None:
+    if not isinstance(model, TrainedModel):
         raise InputError("only a trained model can be saved; construct builds the others at once")
     if _architecture(model.weights) != _architecture(initial_weights(model.graph, model.settings)):
         raise InputError(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 from scipy.special import rel_entr
@@ -12,16 +12,17 @@ from refbn.bayes.bdeu import ESS
 from refbn.bayes.fast_bdeu import count_sets
 from refbn.bayes.graph import Graph
 from refbn.bayes.tables import as_distribution, total_variation
-from refbn.emulation.fast.grouping import Grouped
-from refbn.emulation.fast.merging import MAX_TOKENS, merged_forward
+from refbn.emulation.counting.fast.merging import MAX_TOKENS, merged_forward
 from refbn.emulation.model import Model
+from refbn.emulation.structure.closed_form import CHECKED_ROWS, ClosedForm, checked_closed_form
 from refbn.errors import InputError, require_count, require_type
 from refbn.learning.episodes import Episodes, draw_episodes, episode_prompt, most_tokens
-from refbn.learning.model import notice_sizes
+from refbn.learning.model import TrainedModel, notice_sizes, require_row_tokens
 from refbn.learning.posterior import matching_counts, posterior, same_real_parents, tally
 from refbn.learning.settings import Settings, overridden, require_trainable
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps
+from refbn.randomness import generator
 
 ROWS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 EPISODES = 10_000
@@ -32,11 +33,15 @@ SCORES_AT_ONCE = 2**20
 
 @dataclass(frozen=True)
 class Score:
-    """At one context size: each predictor's mean, and the standard error of that mean."""
+    """At one context size: each predictor's mean, and the standard error of that mean.
+
+    The predictor "construction" is a closed form. Its weights were run on `checked_rows` rows.
+    """
 
     rows: int
     means: dict[str, float]
     errors: dict[str, float]
+    checked_rows: int | None = field(default=None, kw_only=True)
 
 
 def evaluate(
@@ -58,10 +63,11 @@ def evaluate(
     given = {name: value for name, value in prior.items() if value is not None}
     settings = Settings(**overridden(asdict(task_of(model)), given))
     scores = []
+    require_count("seed", seed)
     require_scorable(model.graph, settings, sizes := context_sizes(rows))
-    if model.design.training_settings:
+    if isinstance(model, TrainedModel):
         notice_sizes(settings, sizes)
-    rival = _construction(model, max(sizes, default=0))
+    rival, checked_rows = _closed_form(model, settings, max(sizes, default=0), seed)
     for n_rows in steps(sizes, progress):
         batches = unseen(model, n_rows, episodes, seed, settings)
         parts = [_distances(model, settings, each, rival) for each in batches]
@@ -72,7 +78,7 @@ def evaluate(
         spread = (found["model"] - ratio * found["limit"]) / (score.means["limit"] or math.inf)
         score.means["ratio"] = ratio
         score.errors["ratio"] = _standard_error(spread)
-        scores.append(score)
+        scores.append(replace(score, checked_rows=checked_rows))
     return scores
 
 
@@ -96,12 +102,12 @@ def _require_few_rows(graph: Graph, n_rows: int) -> None:
 def task_of(model: Model) -> Settings:
     """A model that was trained on nothing gets the paper's task."""
     require_trainable(require_type(model, Model).graph)
-    if not model.design.merges_rows:
-        raise InputError(
-            "episodes are for a model whose tokens are its rows, and this one has others too; "
-            "score it with held_out, or compare emulate's tables with the truth"
-        )
-    return model.design.training_settings or Settings()
+    require_row_tokens(
+        model,
+        "episodes are for a model whose tokens are its rows, and this one has others too; score it "
+        "with held_out, or compare emulate's tables with the truth",
+    )
+    return model.settings if isinstance(model, TrainedModel) else Settings()
 
 
 def context_sizes(rows: Sequence[int]) -> list[int]:
@@ -135,7 +141,7 @@ def predictions(model: Model, episodes: Episodes, recorder: nn.Recorder | None =
     answers, _ = merged_forward(
         weights, prompt, episodes.copies, gradients=False, recorder=recorder
     )
-    return model.design.probabilities(answers, episodes.target)
+    return model.design.answer(answers, episodes.target)
 
 
 def summarise(n_rows: int, values: dict[str, Array]) -> Score:
@@ -147,18 +153,23 @@ def _standard_error(values: Array) -> float:
     return float(values.std(ddof=1) / math.sqrt(len(values)))
 
 
-def _construction(model: Model, max_rows: int) -> Grouped | None:
-    """The structure construction, if the graph is unknown and its parent sets are few."""
+def _closed_form(
+    model: Model, settings: Settings, max_rows: int, seed: int
+) -> tuple[ClosedForm, int] | tuple[None, None]:
+    """That of the structure construction, if the graph is unknown and its parent sets are few."""
     graph = model.graph
     most_parents = max(map(len, graph.parents.values()))
     is_small = count_sets(len(graph.names) - 1, most_parents) <= 2**MAX_UNCERTAIN_PARENTS
-    if task_of(model).edge_probability < 1 and is_small:
-        return Grouped(graph, most_parents, ESS, max_rows)
-    return None
+    if settings.edge_probability == 1 or not is_small:
+        return None, None
+    n_rows, rng = max(CHECKED_ROWS), generator(seed)
+    episode = draw_episodes(graph, settings, graph.order[-1], n_rows, 1, 1, rng)
+    rows = episode.rows[0].repeat(episode.copies[0].astype(np.int64), axis=0)
+    return checked_closed_form(graph, rows, most_parents, ESS, max(max_rows, n_rows))
 
 
 def _distances(
-    model: Model, settings: Settings, episodes: Episodes, construction: Grouped | None
+    model: Model, settings: Settings, episodes: Episodes, construction: ClosedForm | None
 ) -> dict[str, Array]:
     graph = model.graph
     before = graph.earlier(episodes.target)

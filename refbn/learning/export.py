@@ -7,23 +7,26 @@ import numpy as np
 
 from refbn import nn
 from refbn.emulation.model import Model
-from refbn.errors import InputError, require_type
+from refbn.errors import InputError
 from refbn.formats.archives import MAX_ARRAY_BYTES, write_archive
 from refbn.formats.networks.network_json import graph_to_json
 from refbn.formats.source import MEGABYTE, Path
+from refbn.learning.model import TrainedModel, require_row_tokens
 from refbn.nn.tree import dense
 
 FORMAT, KIND = 1, "refbn export"
+OTHER_TOKENS = (
+    'only trained models and the constructions "general" and "paper" can be exported; the others '
+    "have tokens of their own"
+)
 
 
 def export_model(model: Model, path: Path) -> None:
     """Write an .npz with every number and convention that `predict` uses."""
-    design, weights, graph = require_type(model, Model).design, model.weights, model.graph
-    if not design.merges_rows or weights.reads_parents:
-        raise InputError(
-            'only trained models and the constructions "general" and "paper" can be exported; '
-            "the others have tokens of their own"
-        )
+    require_row_tokens(model, OTHER_TOKENS)
+    weights, graph = model.weights, model.graph
+    if weights.reads_parents:
+        raise InputError(OTHER_TOKENS)
     arrays = nn.named_arrays(weights)
     if 8 * sum(math.prod(array.shape) for array in arrays.values()) > MAX_ARRAY_BYTES:
         raise InputError(f"as dense arrays these weights pass {MAX_ARRAY_BYTES // MEGABYTE:,} MB")
@@ -32,7 +35,7 @@ def export_model(model: Model, path: Path) -> None:
         if name.endswith(".weight"):
             bias = np.zeros(matrix.shape[1], matrix.dtype)
             arrays.setdefault(f"{name.removesuffix('weight')}bias", bias)
-    is_trained = design.training_settings is not None
+    is_trained = isinstance(model, TrainedModel)
     about = {
         "format": FORMAT,
         "kind": KIND,
@@ -50,7 +53,6 @@ def _about_block(block: nn.Block, scale: float | None) -> dict[str, Any]:
     if (
         not block.norm_first
         or block.feed_forward.activation != "relu"
-        or block.feed_forward.gate is not None
         or heads.n_key_heads not in (None, heads.n_heads)
         or any(isinstance(norm, nn.LayerNorm) for norm in norms)
     ):

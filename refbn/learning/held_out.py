@@ -7,6 +7,7 @@ import numpy as np
 from refbn.bayes.counting import fit
 from refbn.bayes.rows import MISSING, Rows
 from refbn.emulation.model import Model
+from refbn.emulation.passes import best_pass
 from refbn.errors import InputError, require_count
 from refbn.learning.evaluation import Score, context_sizes, summarise
 from refbn.nn.layer import Array
@@ -33,7 +34,7 @@ def score_held_out(
     """
     require_count("splits", splits, least=2)
     require_count("seed", seed)
-    graph = model.graph
+    graph, design = model.graph, model.design
     complete = np.flatnonzero((data != MISSING).all(axis=1))
     n_held_out = min(HELD_OUT, len(complete) // 2)
     room = len(data) - n_held_out
@@ -50,8 +51,9 @@ def score_held_out(
         others = np.setdiff1d(np.arange(len(data)), chosen)
         held_out = data[chosen]
         context = data[rng.choice(others, n_rows, replace=False)]
+        predict = best_pass(design.prepare(context), context).predict
         predicted = [
-            model.predict(context, held_out, name)[np.arange(n_held_out), held_out[:, column]]
+            predict(held_out, name)[np.arange(n_held_out), held_out[:, column]]
             for column, name in enumerate(graph.names)
         ]
         totals = [fit(graph, context, prior=a).log_likelihood(held_out) for a in PRIORS.values()]

@@ -12,11 +12,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from refbn import nn
+from refbn.bayes.distinct import merge
 from refbn.bayes.graph import Graph
-from refbn.bayes.rows import MISSING, Rows, merge, show_only
-from refbn.emulation.description import Description
-from refbn.emulation.design import Design, Reading
-from refbn.emulation.fast.merging import MAX_TOKENS
+from refbn.bayes.network import Network
+from refbn.bayes.rows import MISSING, Rows, show_only
+from refbn.emulation.counting.descriptions import Description
+from refbn.emulation.counting.design import Counting
+from refbn.emulation.counting.fast.merging import MAX_TOKENS
+from refbn.emulation.counting.tokens import Reading
+from refbn.emulation.design import Design
+from refbn.emulation.generation import Predict, tabulate
 from refbn.emulation.model import Model
 from refbn.emulation.prompt import prompt_widths
 from refbn.emulation.transformer import Weights
@@ -24,6 +29,7 @@ from refbn.errors import InputError, listing, notify, require_type
 from refbn.learning.episodes import shown
 from refbn.learning.settings import Settings
 from refbn.nn.layer import Array
+from refbn.progress import Progress
 
 IMPLAUSIBLE = 1e-4  # at most this share of the prior's own prompts get a notice for a variable
 
@@ -35,16 +41,9 @@ def notice_sizes(settings: Settings, sizes: Sequence[int]) -> None:
         notify(f"this model was trained on at least {least:,} rows, and may be off on fewer")
 
 
-@dataclass(frozen=True)
-class Trained(Design):
-    settings: Settings
-
-    fills_gaps = True
-    any_state_names = True
-
-    @property
-    def training_settings(self) -> Settings:
-        return self.settings
+@dataclass(frozen=True, eq=False)
+class Trained(Counting):
+    settings: Settings = field(kw_only=True)
 
     def read(self, rows: Rows, queries: Rows, target: str) -> Reading:
         """Make the prompt like an episode, which stops at the target and has no missing cell.
@@ -78,12 +77,19 @@ class Trained(Design):
                 "construction"
             )
 
-    def probabilities(self, answers: Array, target: str) -> Array:
-        return nn.softmax(nn.log_softplus(super().probabilities(answers, target))[0])[0]
+    def answer(self, read_out: Array, target: str) -> Array:
+        return nn.softmax(nn.log_softplus(super().answer(read_out, target))[0])[0]
 
-    def describe(self, weights: Weights) -> Description:
+    def tabulate(self, predict: Predict, progress: Progress | None = None) -> Network:
+        """The variables that are no parents stay blank, so `read` gives them their usual states."""
+        self.graph.require_tables_fit()
+        return tabulate(self.graph, predict, progress)
+
+    def describe(self) -> Description:
         return replace(
-            super().describe(weights),
+            super().describe(),
+            method="It was trained on other, random networks. It aims at the truth under its own "
+            "prior, so where rows are few it should differ from counting.",
             origin="The model was trained on other, random networks, and never saw these rows.",
             prompt="As in training, the variables after the target are hidden.",
             scores=lambda target: (
@@ -107,7 +113,7 @@ class TrainedModel(Model):
 
     @property
     def design(self) -> Design:
-        return Trained(self.graph, self.settings)
+        return Trained(self.graph, self.weights, settings=self.settings)
 
     def with_graph(self, graph: Graph) -> "TrainedModel":
         """The same model, under the state names of another declaration of its graph.
@@ -136,6 +142,12 @@ class TrainedModel(Model):
     def __repr__(self) -> str:
         steps = self.earlier_steps + len(self.losses)
         return f"<TrainedModel for {len(self.graph.names)} variables, {steps:,} steps>"
+
+
+def require_row_tokens(model: Model, refusal: str) -> None:
+    """Episodes, exports and training all rest on the tokens that a trained model reads."""
+    if not isinstance(require_type(model, Model).design, Counting):
+        raise InputError(refusal)
 
 
 def initial_weights(graph: Graph, settings: Settings) -> Weights:

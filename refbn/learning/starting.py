@@ -13,22 +13,23 @@ from refbn.emulation.model import Model
 from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, excerpt, listing
 from refbn.formats.source import Path
-from refbn.learning.model import Trained, initial_weights
+from refbn.learning.model import Trained, TrainedModel, initial_weights, require_row_tokens
 from refbn.learning.settings import Settings
 from refbn.nn.layer import Array
 from refbn.nn.tree import dense, outline
 
 Start: TypeAlias = Model | Weights | Mapping[str, Any] | Path | None
+OTHER_TOKENS = 'of the constructions, only kind="general" and kind="paper" can start a run'
 READ_OUT_GAIN = 50.0  # softplus(50 p) / 50 is within 0.014 of p, and within 2e-4 from p = 0.1 on
 
 
 def implied_settings(start: Model) -> dict[str, Any]:
     """The defaults of a run from this model."""
-    if (own := start.design.training_settings) is not None:
-        return {name: value for name, value in asdict(own).items() if name != "seed"}
-    weights = start.weights
-    if not start.design.merges_rows or weights.reads_parents or start.design.clips:
-        raise InputError('of the constructions, only kind="general" can start a run')
+    if isinstance(start, TrainedModel):
+        return {name: value for name, value in asdict(start.settings).items() if name != "seed"}
+    require_row_tokens(start, OTHER_TOKENS)
+    if (weights := start.weights).reads_parents:
+        raise InputError(OTHER_TOKENS)
     widths = [block.attention.query.weight.shape[1] for block in weights.blocks]
     hidden = max(block.feed_forward.up.weight.shape[1] for block in weights.blocks)
     width = max(weights.read_in.weight.shape[1], *widths)
@@ -42,7 +43,7 @@ def starting_weights(graph: Graph, settings: Settings, start: Any) -> Weights:
         return blank
     if isinstance(start, Model):
         _require_same_tokens(graph, start.graph)
-        if start.design.training_settings is None:
+        if not isinstance(start, TrainedModel):
             return _embedded(start, blank, settings)
         start = start.weights
     arrays = nn.named_arrays(start) if isinstance(start, Weights) else start
@@ -51,7 +52,7 @@ def starting_weights(graph: Graph, settings: Settings, start: Any) -> Weights:
     arrays = {name: array for name, array in arrays.items() if name != "about"}  # of an export
     if lacking := [name for name in nn.named_arrays(blank) if name not in arrays]:
         raise InputError(f"the starting weights lack {listing(lacking, 3)}")
-    weights = edited(blank, arrays, Trained(graph, settings))
+    weights = edited(Trained(graph, blank, settings=settings), arrays)
     if isinstance(start, Weights) and _constants(start) != _constants(blank):
         raise InputError(
             "the starting weights have other heads, norms or scale than the settings say"

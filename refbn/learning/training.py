@@ -15,8 +15,8 @@ import numpy as np
 from refbn import nn
 from refbn.bayes.graph import Graph
 from refbn.bayes.priors import Prior
+from refbn.emulation.counting.fast.merging import merged_forward
 from refbn.emulation.editing import fingerprint
-from refbn.emulation.fast.merging import merged_forward
 from refbn.emulation.model import Model
 from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, notify, require_type

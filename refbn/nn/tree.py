@@ -135,6 +135,11 @@ def dense(array: Any) -> Any:
     return array.toarray() if hasattr(array, "toarray") else array
 
 
+def stored_numbers(array: Any) -> Any:
+    """A dense array as it is, or a sparse one without the zeros that it leaves out."""
+    return array if isinstance(array, np.ndarray) else array.tocoo().data
+
+
 def _is_array(node: Any, kinds: str) -> bool:
     array: Any = node
     return isinstance(node, ARRAYS) and array.dtype.kind in kinds

@@ -33,14 +33,26 @@ def describe(found: Discovery, origin: str) -> str:
     opening = (
         f"A network of {headline(found, origin)}. With at most "
         f"{plural(found.max_parents, 'parent')} each, and a prior of {found.ess:g} "
-        f"{'row' if found.ess == 1 else 'rows'}, its BDeu score is {found.score:,.2f}. {how}"
+        f"{'row' if found.ess == 1 else 'rows'}, its BDeu score is {found.score:,.2f}. {how} "
+        + about_scores(found)
     )
     parts = [paragraph(opening), *_columns(found), *_edges(found)]
     return "\n\n".join(parts) + "\n"
 
 
+def about_scores(found: Discovery) -> str:
+    if found.checked_rows is None:
+        return ""
+    return (
+        "The search's scores came from a closed form: the formula that the structure "
+        "construction's weights stand for. Weights for the first few columns ran on the first "
+        f"{plural(found.checked_rows, 'row')}, and agreed."
+    )
+
+
 def as_json(found: Discovery) -> dict[str, Any]:
     graph, probabilities = found.graph, found.edge_probabilities
+    checked = {"pass": "closed form", "checked_rows": found.checked_rows}
     return {
         "rows": len(found.rows),
         "scored_rows": len(found.scored_rows),
@@ -49,6 +61,7 @@ def as_json(found: Discovery) -> dict[str, Any]:
         "ess": found.ess,
         "score": found.score,
         "is_exact": found.is_exact,
+        **({} if found.checked_rows is None else checked),
         "variables": dict(graph.states),
         "parents": dict(graph.parents),
         "left_out": found.left_out,

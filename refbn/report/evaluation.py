@@ -13,13 +13,15 @@ from refbn.report.text import columns, paragraph
 
 DISTANCES = {"model": "model", "limit": "Bayes limit", "mle": "MLE", "naive": "all earlier"}
 AVERAGING = {"posterior_mean": "averaging", "naive_posterior_mean": "smoothed all earlier"}
-CONSTRUCTION = {"construction": "construction"}
+CONSTRUCTION = {"construction": "closed form"}
 PAPER = {"paper_mle": "paper's MLE", "paper_naive": "paper's naive"}
 LOG_LOSSES = {"model": "model", "add_one": "add-one", "add_half": "add-half"}
 
 
 def as_json(score: Score) -> dict[str, Any]:
-    return {"rows": score.rows, **score.means, "standard_errors": score.errors}
+    checked = {"construction_pass": "closed form", "checked_rows": score.checked_rows}
+    found = {"rows": score.rows, **score.means, "standard_errors": score.errors}
+    return found if score.checked_rows is None else found | checked
 
 
 def describe(
@@ -56,7 +58,11 @@ def describe(
         )
     rivals = _rivals(model, scores)
     if "construction" in rivals:
-        second += " 'Construction' is the one that is told no edges, and has BDeu's prior instead."
+        second += (
+            " 'Closed form' is the formula that the structure construction's weights stand for, "
+            "which has BDeu's prior instead. Weights for the first few variables ran on "
+            f"{scores[0].checked_rows} rows, and agreed."
+        )
     first = _table(scores, {**DISTANCES, "ratio": "model / limit"})
     return _join(
         paragraph(opening),

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from refbn import nn
-from refbn.emulation.wiring import Layout, attention_head, wire
+from refbn.emulation.circuits import attention_head
+from refbn.emulation.wiring import Layout, wire
 from refbn.nn.attention import Attend
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps

@@ -76,7 +76,10 @@ def test_a_variable_that_is_never_observed_is_found_from_a_random_start():
         found, again, other = (refbn.fit(truth.graph, rows, missing="em", rng=s) for s in (0, 0, 1))
     assert found == again != other
     assert sorted(found.tables["H"]) == pytest.approx([0.3, 0.7], abs=0.02)
-    stuck = refbn.fit(truth.graph, rows, missing="em", start="uniform")
+    for start in refbn.fit(truth.graph, []), "uniform":
+        with pytest.warns(InputNotice, match="no row shows 'H', .* may stay at that saddle"):
+            stuck = refbn.fit(truth.graph, rows, missing="em", start=start)
+    refbn.fit(truth.graph, rows, missing="em", start=truth, steps=1)  # with no notice
     assert (
         found.log_likelihood(rows) > truth.log_likelihood(rows) > stuck.log_likelihood(rows) + 1000
     )

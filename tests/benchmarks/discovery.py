@@ -16,7 +16,7 @@ from refbn.bayes.em import Schedule, fit_em
 from refbn.bayes.fast_bdeu import set_scores
 from refbn.discovery.constraints import as_constraints
 from refbn.discovery.equivalence import fixed_edges
-from refbn.emulation.fast.grouping import LadderSums, score_ladder
+from refbn.emulation.structure.closed_form import checked_sums
 
 TABLES = (
     "titanic_train.csv",
@@ -127,7 +127,7 @@ def memory():
 def accuracy():
     for name, network in {"asia": refbn.load_network("asia"), "sachs": load("sachs")}.items():
         graph, rows = network.graph, refbn.sample(network, 5000, rng=0)
-        ladder = LadderSums(score_ladder(graph, 3, 1.0, 10**9))
+        ladder, _ = checked_sums(graph, rows, 3, 1.0)
         off = abs(
             set_scores(graph.sizes, rows, 4, 1.0, ladder) - set_scores(graph.sizes, rows, 4, 1.0)
         ).max()

@@ -5,7 +5,7 @@ import pytest
 
 import refbn
 from refbn import nn
-from refbn.emulation.general import General
+from refbn.emulation.counting.general import General
 
 RAIN = "[cloudy][rain|cloudy][wet|rain]"
 ROWS = "cloudy,rain,wet\nyes,yes,yes\nno,no,no\nyes,yes,no\nno,yes,yes\nyes,no,no\nyes,yes,\n"
@@ -117,7 +117,7 @@ def test_names_may_hold_equals_signs_and_cannot_drive_the_terminal(run):
 def test_later_evidence_gets_a_notice(run):
     status, _, err = run("explain", "--target", "lung", "--given", "xray=yes")
     assert status == 0
-    assert "'xray' is ignored: it is generated after 'lung'" in err
+    assert "evidence on 'xray' is not used: the model predicts 'lung'" in err
 
 
 def test_an_answer_outside_the_bound_fails(run, monkeypatch):
@@ -146,7 +146,7 @@ WIDE = "".join(f"[P{i}]" for i in range(11)) + f"[X|{':'.join(f'P{i}' for i in r
         (("--given", "bronc=yes", "--given", "bronc=no"), "two states for 'bronc'"),
         (("--target", "dysp", "--given", "dysp=no"), "is the target"),
         (("--sharpness", "nan"), "sharpness must be a finite number"),
-        (("--model", "chain", "--prior", 1), "and so does --model"),
+        (("--model", "chain", "--prior", 1), "--prior is a setting of a construction"),
         (("asia", "--model", "chain"), "does not fit this network"),
         (("--html", "rows.csv"), "must end in .html"),
         (("--html", "no/page.html"), "folder does not exist"),

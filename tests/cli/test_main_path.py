@@ -34,7 +34,9 @@ def test_emulate_json(run, flags):
 
 
 def test_a_broken_bound_exits_1(run, monkeypatch):
-    monkeypatch.setattr("refbn.emulation.general.General.bound", lambda *given: 0.0 * given[-1])
+    monkeypatch.setattr(
+        "refbn.emulation.counting.general.General.bound", lambda *given: 0.0 * given[-1]
+    )
     status, out, _ = run("emulate")
     assert status == 1
     assert "NOT within" in " ".join(out.split())
@@ -134,7 +136,7 @@ def test_progress_is_shown_only_on_a_terminal(run, monkeypatch):
     monkeypatch.setattr(terminal.time, "monotonic", itertools.count(step=10).__next__)
     assert run("emulate")[2] == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    assert "\rvariable 1 of 8, about 1:10 left" in run("emulate")[2]
+    assert "\rstep 1 of 8, about 1:10 left" in run("emulate")[2]
 
 
 def test_the_main_job_on_real_files(run, real):

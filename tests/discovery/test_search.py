@@ -122,12 +122,6 @@ def test_counting_and_the_transformer_give_the_same_graph(network, seed):
     assert counted.edge_probabilities == pytest.approx(attended.edge_probabilities, abs=1e-9)
 
 
-def test_the_transformer_is_really_asked(monkeypatch):
-    monkeypatch.setattr("refbn.nn.feed_forward", lambda p, x: (0 * x, None))
-    assert not refbn.discover(table_of(ASIA, 500), scores="transformer").edges
-    assert refbn.discover(table_of(ASIA, 500)).edges
-
-
 @pytest.mark.parametrize(
     "known",
     [{}, {"required": [("dysp", "asia"), ("xray", "dysp")], "forbidden": [("lung", "either")]}],

@@ -8,6 +8,8 @@ from scipy import sparse
 
 import refbn
 from refbn import nn
+from refbn.emulation import passes
+from refbn.emulation.design import Question
 from refbn.emulation.transformer import Weights
 from tests.nn.generators import blocks, linears
 from tests.strategies import graphs, seeds
@@ -97,3 +99,12 @@ def edited_constructions(draw):
             {name: edit_matrix(arrays[name], rng).reshape(arrays[name].shape)}
         )
     return model
+
+
+def compare(model, rows, truth=None, progress=None, **settings):
+    """What `refbn emulate` reports on."""
+    return passes.compare(model.design.prepare(rows, **settings), rows, truth, progress=progress)
+
+
+def question(design, rows, query, target, truth=None):
+    return Question(design.graph, rows, query, target, (), truth, "", None, design, None)

@@ -6,12 +6,20 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.special import ndtr
+from scipy.special import ndtr, softmax
 
 from refbn import nn
 from refbn.emulation import circuits
-from refbn.emulation.circuits import Ladder, add, clear, gelu_feed_forward, match, sum_head
-from refbn.emulation.wiring import Layout, attention_heads
+from refbn.emulation.circuits import (
+    Ladder,
+    add,
+    attention_heads,
+    clear,
+    gelu_feed_forward,
+    match,
+    sum_head,
+)
+from refbn.emulation.wiring import Layout
 from tests.strategies import seeds
 
 X = Layout("stream", one=1, start=1, own=6, others=6, log_weight=1, value=1, out=1, off=1)
@@ -91,8 +99,40 @@ def test_the_constants_of_the_proof():
     assert 0.98 * circuits.SLOPE_ALONG_STRIP < integral < circuits.SLOPE_ALONG_STRIP
 
 
-@given(st.floats(1e-287, 1e19) | st.just(0.0), st.sampled_from([-1, 1]))
+@given(st.floats(1e-250, 1e19) | st.just(0.0), st.sampled_from([-1, 1]))
 def test_copying_and_clearing_are_exact(size, sign):
     x = stream(1, value=sign * size)
-    y = x + nn.feed_forward(gelu_feed_forward(X, a=add(X.value, X.out), b=clear(X.value)), x)[0]
+    units = gelu_feed_forward(X, a=add(X.value, X.out, least=1e-250), b=clear(X.value, 1e-250))
+    y = x + nn.feed_forward(units, x)[0]
     assert list(map(Fraction, y[0])) == list(map(Fraction, stream(1, out=sign * size)[0]))
+
+
+@given(st.floats(-1, 1))
+def test_a_copy_of_less_than_the_least_is_off_by_a_few_roundings(value):
+    y, _ = nn.feed_forward(gelu_feed_forward(X, a=add(X.value, X.out)), stream(1, value=value))
+    assert abs(y[0, X.slices["out"].start] - value) <= 4 * 2.0**-53
+
+
+@pytest.mark.parametrize("log_weight", [40, 55])
+def test_the_bound_of_a_sum_is_reached(log_weight):
+    """Weights that are not small beside the start token's take a share of the denominator."""
+    total = 3 * math.exp(log_weight)
+    error = 1 - summed(np.zeros((3, 2), int), log_weight, 1, 0)[0] / total
+    assert 0.97 < error / circuits.sum_error(3, total, log_weight) <= 1
+
+
+@pytest.mark.parametrize("spacing", [0.5, 0.7, 1])
+def test_the_bound_of_the_trapezoid_rule_is_reached_within_a_factor_of_five(spacing):
+    """The error repeats with each rung, so one spacing holds its worst case."""
+    ladder, x = Ladder(0.01, 100, spacing), np.exp(np.linspace(0, spacing, 200))
+    assert 0.2 < abs(logarithms(ladder, x) - np.log(x)).max() / ladder.error() <= 1
+
+
+@given(seeds, st.floats(1e-6, 20))
+def test_the_bound_of_a_mean_holds_and_is_reached(seed, spread):
+    rng = np.random.default_rng(seed)
+    scores, errors = rng.normal(size=5), rng.integers(2, size=5) * spread
+    moved = abs(softmax(scores + errors) - softmax(scores)).sum() / 2
+    worst = softmax([spread / 2, 0])[0] - softmax([-spread / 2, 0])[0]
+    assert moved <= worst + 1e-15
+    assert circuits.mean_error(spread) == pytest.approx(worst, rel=1e-8)

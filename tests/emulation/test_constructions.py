@@ -9,10 +9,8 @@ from hypothesis import strategies as st
 import refbn
 from refbn import Graph, InputError, nn
 from refbn.bayes.tables import as_distribution
-from refbn.emulation.construction import CONSTRUCTIONS
-from refbn.emulation.general import General
+from refbn.emulation.counting.explanation.matrices import axes, matrices
 from refbn.emulation.prompt import encode
-from refbn.report.page.matrices import axes, matrices
 from tests.independent import exact_mle, exact_tv
 from tests.strategies import datasets, graphs, seeds
 
@@ -88,6 +86,7 @@ def test_the_order_of_rows_changes_nothing(case, seed):
     assert model.predict_plain(shuffled, queries, target) == pytest.approx(plain, abs=1e-12)
 
 
+@pytest.mark.filterwarnings("ignore:the evidence on")
 @given(cases(), seeds)
 def test_non_parents_in_the_query_change_nothing(case, seed):
     model, rows, queries, target = case
@@ -247,22 +246,13 @@ def test_one_query_without_a_parent_is_refused_among_whole_ones():
         refbn.construct(refbn.load_graph("[A][B|A]")).predict([], [[0, 0], [-1, 0]], "B")
 
 
-def test_a_new_construction_is_a_class_and_a_line_in_the_table(monkeypatch, run):
-    class Halved(General):
-        def alpha(self, n_states):
-            return super().alpha(n_states) / 2
-
-    monkeypatch.setitem(CONSTRUCTIONS, "halved", Halved)
-    for command in ["emulate"], ["explain", "--html", "page.html"]:
-        status, out, _ = run(*command, "--construction", "halved")
-        assert (status, "(halved construction" in " ".join(out.split())) == (0, True)
-
-
 @pytest.mark.parametrize("kind", ["general", "paper", "any-graph", None])
 def test_the_names_of_rows_and_columns_fit_every_matrix(kind):
     graph = Graph({"A": range(3), "B": range(3 if kind == "paper" else 2)}, {"B": ["A"]})
     trained = {"steps": 1, "width": 8, "heads": 2, "blocks": 3}
     model = refbn.construct(graph, kind=kind) if kind else refbn.train(graph, **trained)
-    widths = {name: sum(len(entries) for _, entries in axis) for name, axis in axes(model).items()}
-    for matrix in matrices(model):
+    widths = {
+        name: sum(len(entries) for _, entries in axis) for name, axis in axes(model.design).items()
+    }
+    for matrix in matrices(model.design):
         assert matrix.layer.weight.shape == (widths[matrix.reads], widths[matrix.writes])

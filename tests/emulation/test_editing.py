@@ -155,7 +155,7 @@ def test_a_query_by_name_and_rows_from_a_table():
     found = refbn.trace(model, refbn.to_columns(GRAPH, ROWS), {"A": None, "B": "u"}, "C")
     assert found.query.tolist() == [1, 0, -1]  # y is the commonest A where B is u
     assert found.attention[1][0, -1] == pytest.approx([1 / 3, 1 / 3, 1 / 3, 0, 0])
-    with pytest.warns(InputNotice, match="'C' is ignored: it is generated after 'B'"):
+    with pytest.warns(InputNotice, match="evidence on 'C' is not used: the model predicts 'B'"):
         refbn.trace(model, ROWS, {"C": 1}, "B")
 
 

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 import refbn
 from refbn import Graph, InputError, InputNotice, Network, nn
-from refbn.bayes.em import Schedule
 from refbn.bayes.rows import hide
-from refbn.emulation.comparison import compare
-from refbn.emulation.fast.repeats import FastBlock
+from refbn.emulation.em.fast_block import FastBlock
+from tests.emulation.generators import compare
 from tests.independent import completions, enumerated_em_step, fit_p_value, largest_difference
 from tests.strategies import graphs, networks, rows_with_gaps, seeds
 
@@ -125,12 +124,10 @@ def test_a_latent_variable_gets_the_same_random_start_as_in_fit():
 
 def test_a_comparison_fails_for_a_loop_that_is_not_em(monkeypatch):
     model = refbn.construct(PAIR, kind="em", prior=1)
-    assert all(v.within_bound for v in compare(model, ROWS, None, None, Schedule(2)).variables)
+    assert all(v.within_bound for v in compare(model, ROWS, steps=2).variables)
     blurred = refbn.construct(PAIR, kind="em", prior=1, sharpness=12)
-    monkeypatch.setattr(type(model.design), "step_bound", lambda *_: 1e-9)
-    assert not any(
-        v.within_bound for v in compare(blurred, ROWS, None, None, Schedule(2)).variables
-    )
+    monkeypatch.setattr(type(model.design.proof), "step_bound", lambda *_: 1e-9)
+    assert not any(v.within_bound for v in compare(blurred, ROWS, steps=2).variables)
 
 
 def test_generated_rows_follow_the_tables_with_and_without_evidence():
@@ -172,5 +169,5 @@ def test_other_refusals():
         refbn.emulate(model, ROWS, start=Network(PAIR, {"A": [1, 0], "B": np.ones((2, 3)) / 3}))
     with pytest.raises(InputError, match=r"at most \d+ loops, not 50"):
         refbn.trace(model, np.tile(ROWS, (100, 1)), {}, "B", steps=50)
-    with pytest.raises(InputError, match="plain pass takes at most 4,096 completions"):
-        refbn.trace(model, np.tile(ROWS, (300, 1)), {}, "B", steps=1)
+    with pytest.raises(InputError, match="with 8,002 tokens the plain pass holds an array"):
+        refbn.trace(model, np.tile(ROWS, (500, 1)), {}, "B", steps=1)

@@ -10,15 +10,21 @@ from hypothesis import strategies as st
 
 import refbn
 from refbn import InputError
-from refbn.emulation import last_attention as recording
-from refbn.emulation.explanation import explain, influences, kept_cells, with_sharpness
-from refbn.emulation.fast.pruning import Pruner
-from refbn.emulation.last_attention import last_attention, merged_context
+from refbn.emulation.counting.explanation import last_attention as recording
+from refbn.emulation.counting.explanation.last_attention import last_attention, merged_context
+from refbn.emulation.counting.explanation.prediction import Explainer, influences, kept_cells
+from refbn.emulation.counting.fast.pruning import Pruner
+from refbn.emulation.editing import with_sharpness
 from refbn.emulation.queries import complete_query, example_variable
 from tests.emulation.generators import edited_constructions, random_models
 from tests.emulation.test_constructions import cases
 from tests.independent import exact_mle, exact_tv
 from tests.strategies import datasets, graphs
+
+
+def explain(model, graph, rows, queries, target, truth):
+    design = getattr(model, "design", model)
+    return [e for (e,) in Explainer([design], graph, rows, truth).explain(queries, target)]
 
 
 @given(st.data(), random_models() | edited_constructions())
@@ -27,7 +33,7 @@ def test_the_last_attention_is_that_of_the_plain_pass(data, model):
     queries = data.draw(datasets(model.graph, min_rows=1, max_rows=3, missing=False))
     target = data.draw(st.sampled_from(model.graph.names))
     context = merged_context(rows, Pruner(model.weights, model.graph).prune(target).columns)
-    found = last_attention(model, context, queries, target)
+    found = last_attention(model.design, context, queries, target)
     for q, query in enumerate(queries):
         plain, tokens = (
             refbn.trace(model, rows, query, target),
@@ -91,7 +97,7 @@ def test_only_a_parent_moves_a_construction():
     rows = np.array([[2, 0, 0], [2, 1, 0], [2, 1, 0], [2, 1, 1], [0, 0, 1], [1, 0, 0]])
     (e,) = explain(refbn.construct(graph), graph, rows, np.array([[2, 0, -1]]), "C", None)
     assert influences(e, rows) == {"A": pytest.approx((1, 0.75)), "B": (0, 0)}
-    (e,) = explain(e.model, graph, rows[:4], np.array([[2, 0, -1]]), "C", None)
+    (e,) = explain(e.design, graph, rows[:4], np.array([[2, 0, -1]]), "C", None)
     assert influences(e, rows[:4])["A"] == pytest.approx((1, 0.25))  # all of it goes to the query
 
 
@@ -101,7 +107,7 @@ def test_a_trained_model_has_no_bound_and_no_slices_and_its_scores_can_be_scaled
     rows[0, 1] = -1
     found = [
         explain(each, model.graph, rows, rows[1:2], "C", None)[0]
-        for each in (model, with_sharpness(model, 3), with_sharpness(model, 0))
+        for each in (model, with_sharpness(model.design, 3), with_sharpness(model.design, 0))
     ]
     assert (found[0].n_rows, found[0].bound, kept_cells(found[0])) == (8, math.inf, None)
     assert found[0].answer == pytest.approx(model.predict(rows, rows[1:2], "C")[0])
@@ -111,7 +117,7 @@ def test_a_trained_model_has_no_bound_and_no_slices_and_its_scores_can_be_scaled
     assert found[0].listed.tolist() == list(range(1, 9))
     for wrong in -1, 1e7:
         with pytest.raises(InputError, match="sharpness"):
-            with_sharpness(model, wrong)
+            with_sharpness(model.design, wrong)
 
 
 def test_influences_on_a_trained_model_are_measured_from_its_own_query():
@@ -128,7 +134,7 @@ def test_influences_on_a_trained_model_are_measured_from_its_own_query():
 
 def test_another_sharpness_keeps_a_constructions_other_settings():
     settings = {"kind": "any-graph", "epsilon": 0.01, "prior": 2, "max_rows": 7}
-    other = with_sharpness(refbn.construct(refbn.load_graph("[A]"), **settings), 3)
+    other = with_sharpness(refbn.construct(refbn.load_graph("[A]"), **settings).design, 3).proof
     assert {name: getattr(other, name) for name in [*settings, "sharpness"]} == {
         **settings,
         "sharpness": 3,

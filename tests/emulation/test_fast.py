@@ -14,23 +14,25 @@ from scipy import sparse
 
 import refbn
 from refbn import InputError, nn
-from refbn.bayes.rows import merge
-from refbn.emulation import fast
-from refbn.emulation.fast import connections, merging, tabulation
-from refbn.emulation.fast.merging import count_distinct, merged_forward
-from refbn.emulation.fast.pruning import Pruned, Pruner, is_prunable
+from refbn.bayes.distinct import count_distinct, merge
+from refbn.emulation.counting import fast
+from refbn.emulation.counting.fast import connections, merging, tabulation
+from refbn.emulation.counting.fast.merging import merged_forward
+from refbn.emulation.counting.fast.pruning import Pruned, Pruner, is_prunable
 from refbn.emulation.prompt import encode
 from refbn.emulation.transformer import Weights
 from refbn.nn.activations import ACTIVATIONS
 from tests.emulation.generators import WIDTH, edited_constructions, random_models
 from tests.strategies import datasets, graphs, seeds
 
+pytestmark = pytest.mark.filterwarnings("ignore:the evidence on")  # queries have random gaps
+
 # Each makes small inputs take a path that is meant for large ones.
 SWITCHES = [
     (tabulation, {"MIN_GAIN": 0}),
     (tabulation, {"SCORES_AT_ONCE": 9, "TABLE_ROWS_AT_ONCE": 2}),
     (connections, {"MAX_DENSE": 0}),
-    (merging, {"ROWS_AT_ONCE": 3}),
+    (refbn.bayes.distinct, {"ROWS_AT_ONCE": 3}),
     (fast, {"MIN_QUERIES": 2, "MAX_SCORES": 1}),
 ]
 
@@ -236,7 +238,7 @@ def test_merge(seed, n, width, states):
         rows[:, column] = rng.choice([-1, 0, states - 1], n)
     first, which = merge(rows)
     assert (rows[first][which] == rows).all()
-    with mock.patch.object(merging, "ROWS_AT_ONCE", 7):
+    with mock.patch.object(refbn.bayes.distinct, "ROWS_AT_ONCE", 7):
         distinct, copies = count_distinct(rows, np.arange(width))
     expected = sorted(Counter(map(tuple, rows.tolist())).items())
     assert list(zip(map(tuple, distinct.tolist()), copies, strict=True)) == expected

@@ -9,9 +9,9 @@ import refbn
 from refbn import nn
 from refbn.bayes.tables import as_distribution
 from refbn.emulation import generation
-from refbn.emulation.comparison import compare
-from refbn.emulation.fast import Predictor
-from refbn.emulation.general import General
+from refbn.emulation.counting.fast import Predictor
+from refbn.emulation.counting.general import General
+from tests.emulation.generators import compare
 from tests.independent import fit_p_value
 from tests.strategies import datasets, graphs, seeds
 
@@ -98,8 +98,11 @@ def test_comparison_takes_the_worst_configuration_and_counts_with_the_models_pri
     rows, calls = np.array([[0, 0]] * 9 + [[1, 1], [2, 0]]), []
     model = refbn.construct(graph, prior=1, sharpness=5)
     found = compare(model, rows, None, lambda *call: calls.append(call))
-    assert (found.counted, calls) == (refbn.fit(graph, rows, prior=1), [(1, 2), (2, 2)])
-    b, gaps = found.variables[1], abs(found.emulated.tables["B"] - found.counted.tables["B"])
+    assert (found.reference.network, calls) == (refbn.fit(graph, rows, prior=1), [(1, 2), (2, 2)])
+    b, gaps = (
+        found.variables[1],
+        abs(found.emulated.tables["B"] - found.reference.network.tables["B"]),
+    )
     assert (b.unseen_configurations, b.bound) == (1, model.bound("B", 11, 0))
     assert b.tv_to_mle == pytest.approx(gaps.sum(axis=1).max() / 2)
     b = compare(refbn.construct(graph, kind="paper", sharpness=5), rows[:9], None).variables[1]
@@ -112,7 +115,7 @@ def test_comparison_notices_broken_weights():
     model = refbn.construct(refbn.load_graph("[B][A|B]"))  # right only where no row matches
     broken = model.with_weights({"read_out.weight": model.weights.read_out.weight[:, ::-1]})
     found = compare(broken, np.array([[0, 0]]), None)
-    assert (found.unpromised, found.variables[1].tv_to_mle) == (3, pytest.approx(1))
+    assert (found.bound, found.variables[1].tv_to_mle) == (None, pytest.approx(1))
 
 
 def without(model, name, *, rows=slice(None), columns=slice(None)):
@@ -209,7 +212,8 @@ def test_one_configuration_outside_its_bound_fails_its_variable(monkeypatch):
 def test_what_the_paper_does_not_promise_is_not_compared():
     model = refbn.construct(refbn.load_graph("[A][B|A]"), kind="paper")
     found = compare(model, np.array([[0, 0]]), None)
-    assert (found.unpromised, found.variables[1].tv_to_mle) == (1, pytest.approx(0, abs=1e-12))
+    assert found.variables[1].tv_to_mle == pytest.approx(0, abs=1e-12)
+    assert "1 of the 3 parent configurations; this construction promises" in found.reference.remarks
 
 
 @pytest.mark.parametrize("answer", [[0, 0], [np.inf, 0.5]])

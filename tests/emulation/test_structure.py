@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import refbn
 from refbn import InputError
 from refbn.bayes.bdeu import average_over_parents, set_score
-from refbn.bayes.em import Schedule
 from refbn.bayes.fast_bdeu import set_scores
-from refbn.emulation.choices import head_sets
-from refbn.emulation.fast.grouping import Grouped, LadderSums
+from refbn.emulation.structure.closed_form import ClosedForm, LadderSums
+from refbn.emulation.structure.tokens import head_sets
+from refbn.emulation.structure.weights import Structure
 from tests.independent import exact_average
 from tests.strategies import graphs, networks, seeds
 
@@ -73,8 +73,8 @@ def test_the_last_row_holds_every_score_after_two_blocks():
     assert len(traced.attention[0]) == 93
     held = traced.streams[2][len(rows), model.slices["set_score"]]
     plain = [set_score(graph, rows, names, 1.0) for names in head_sets(graph, 2)]
-    assert abs(held - plain).max() <= min(1e-9, model.design.score_error(len(rows)))
-    fast = set_scores(graph.sizes, rows, 3, 1.0, LadderSums(model.design.ladder()))
+    assert abs(held - plain).max() <= min(1e-9, model.design.proof.rounding(len(rows)))
+    fast = set_scores(graph.sizes, rows, 3, 1.0, LadderSums(model.design.proof.ladder()))
     assert held == pytest.approx(fast, abs=1e-10)
     assert all(not np.triu(weights[:, 1:], 1).any() for weights in traced.attention)  # causal
 
@@ -85,18 +85,6 @@ def test_the_weights_read_no_edge():
     models = [refbn.construct(g, kind="structure", max_parents=1) for g in (bare, ASIA.graph)]
     for a, b in zip(*(refbn.nn.named_arrays(m.weights).values() for m in models), strict=True):
         assert not (a != b).sum()
-
-
-def test_the_fast_pass_holds_what_the_streams_hold():
-    rows, model = (
-        refbn.sample(SPRINKLER, 30, rng=1),
-        refbn.construct(SPRINKLER.graph, kind="structure"),
-    )
-    fast, plain = (
-        each.design.predictor(each, rows, Schedule()).choices(rows[0], model.graph.order[-1])
-        for each in (model, model.with_weights({}))
-    )
-    assert np.array(fast) == pytest.approx(np.array(plain), abs=1e-10)
 
 
 def test_an_edit_shows_in_the_answers_and_ends_the_bound():
@@ -113,7 +101,9 @@ def test_an_edit_shows_in_the_answers_and_ends_the_bound():
 def test_prompts_in_a_batch_stay_apart_and_copies_count():
     graph, rng = SPRINKLER.graph, np.random.default_rng(0)
     rows, copies = rng.integers(0, 2, (3, 6, len(graph.names))), rng.integers(0, 4, (3, 6))
-    found = Grouped(graph, 2, 1.0, 99).choices(rows, copies * 1.0, rows[:, :2], graph.order[-1])
+    found = ClosedForm(Structure(graph, "structure", max_rows=99, max_parents=2)).choices(
+        rows, copies * 1.0, rows[:, :2], graph.order[-1]
+    )
     for own, n, answers in zip(rows, copies, found.weights.sum(axis=-2), strict=True):
         plain = average_over_parents(graph, own.repeat(n, axis=0), own[:2], graph.order[-1], 2, 1)
         assert answers == pytest.approx(plain, abs=1e-12)
@@ -200,4 +190,5 @@ def test_an_unknown_graph_is_scored_beside_the_construction():
     unknown = replace(model, settings=replace(model.settings, edge_probability=0.5))
     (score,) = refbn.evaluate(unknown, rows=[200], episodes=200)
     assert score.means["limit"] < score.means["construction"] < score.means["naive"]
+    assert score.checked_rows == 32
     assert "construction" not in refbn.evaluate(model, rows=[5], episodes=20)[0].means

@@ -5,16 +5,13 @@ import pytest
 
 import refbn
 from refbn import InputError
-from refbn.bayes.em import Schedule
-from refbn.emulation import averaging, circuits
-from refbn.emulation.comparison import compare
-from refbn.emulation.explanation import with_sharpness
-from refbn.emulation.fast.merging import merged_forward
+from refbn.emulation import circuits, passes
+from refbn.emulation.counting.fast.merging import merged_forward
+from refbn.emulation.em.explanation import history
 from refbn.emulation.prompt import encode
-from refbn.emulation.settling import settle
-from refbn.emulation.weighing import weigh
 from refbn.emulation.wiring import Layout
 from refbn.nn import feed_forward
+from tests.emulation.generators import compare, question
 
 NET = refbn.load_network("sprinkler")
 GRAPH, ROWS, QUERY = NET.graph, refbn.sample(NET, 12, rng=0), np.array([0, 1, 0, -1])
@@ -30,27 +27,52 @@ def test_a_trace_of_the_averaging_model():
         assert not np.triu(weights)[:, 1:].any()
 
 
-def test_the_plain_pass_gives_the_fast_ones_choices():
-    edited = STRUCTURE.with_weights(STRUCTURE.weights)
-    fast, plain = (weigh(model, ROWS[:3], QUERY, "wet", NET) for model in (STRUCTURE, edited))
-    assert np.array(plain.choices) == pytest.approx(np.array(fast.choices), abs=1e-8)
-    assert (fast.n_rows, fast.true_parents) == ([0, 1, 2, 3], ("sprinkler", "rain"))
-    assert fast.truth.tolist() == NET.tables["wet"][1, 0].tolist()
-    assert fast.beliefs.sum(axis=1) == pytest.approx(1)
-    assert np.diff(fast.beliefs[-1, fast.listed]).max() <= 0
-    assert fast.distance < fast.bound == STRUCTURE.bound("wet", 3, 0)
+def beliefs(model, rows, **how):
+    given = {"cloudy": "yes", "sprinkler": "no", "rain": "yes"}
+    return refbn.explain(model, rows, target="wet", given=given, **how).json()
 
 
-def test_the_prompts_of_a_weighing_are_round_numbers():
-    found = weigh(STRUCTURE, refbn.sample(NET, 50, rng=0), QUERY, "wet", None)
-    assert found.n_rows == [0, 1, 2, 5, 10, 20, 50]
-    blunt = weigh(with_sharpness(STRUCTURE, 1.0), ROWS[:2], QUERY, "wet", None)
-    assert blunt.distance == pytest.approx(abs(blunt.answers[-1, 0] - blunt.plain[-1, 0]))
-    assert blunt.distance > 1e-3
+def test_the_closed_form_holds_what_the_streams_hold():
+    closed, plain = (beliefs(m, ROWS, truth=NET) for m in (STRUCTURE, STRUCTURE.with_weights({})))
+    assert (closed["pass"], closed["checked_rows"], plain["pass"]) == ("closed form", 12, "plain")
+    for part, numbers in ("heads", "counts"), ("parent_sets", "beliefs"), ("parent_sets", "scores"):
+        ours, theirs = (np.array([each[numbers] for each in x[part]]) for x in (closed, plain))
+        assert ours == pytest.approx(theirs, abs=1e-10)
+    assert closed["truth"] == NET.tables["wet"][1, 0].tolist()
+    assert np.sum([each["beliefs"] for each in closed["parent_sets"]], axis=0) == pytest.approx(1)
+    assert closed["tv_to_average"] < closed["bound"] == STRUCTURE.bound("wet", 12, 0)
+
+
+def test_the_prompts_of_an_explanation_are_round_numbers():
+    assert beliefs(STRUCTURE, refbn.sample(NET, 50, rng=0))["prompt_sizes"] == [
+        0,
+        1,
+        2,
+        5,
+        10,
+        20,
+        50,
+    ]
+    blunt = beliefs(STRUCTURE, ROWS[:2], sharpness=1.0)
+    assert blunt["tv_to_average"] == pytest.approx(
+        abs(blunt["transformer"][0] - blunt["average"][0])
+    )
+    assert blunt["tv_to_average"] > 1e-3
+
+
+def test_the_averaging_model_lists_a_million_rows_at_most():
+    def tables(*sizes):
+        graph = refbn.Graph({f"X{i}": range(size) for i, size in enumerate(sizes)})
+        design = refbn.construct(graph, kind="structure", max_parents=0, max_rows=9).design
+        return design.tabulate(lambda queries, _: np.full((len(queries), 100), 0.01))
+
+    assert tables(100, 100, 100).tables["X2"].size == 10**6
+    with pytest.raises(InputError, match="limit is 1,000,000"):
+        tables(100, 100, 101)
 
 
 def test_what_the_averaging_model_refuses(monkeypatch):
-    gap, blunt = np.array([-1, 1, 0, -1]), with_sharpness(STRUCTURE, 1.0)
+    gap, blunt = np.array([-1, 1, 0, -1]), STRUCTURE.with_weights({})
     for work, message in [
         (lambda: STRUCTURE.predict(ROWS, [QUERY, gap], "wet"), "query 1 has no value for 'cloudy'"),
         (lambda: refbn.trace(STRUCTURE, ROWS, gap, "wet"), "no value for 'cloudy'"),
@@ -61,30 +83,21 @@ def test_what_the_averaging_model_refuses(monkeypatch):
             work()
     tokens, blocks = 12 + 7 * 2 + 2, blunt.weights.blocks
     size = tokens * max(block.feed_forward.up.weight.shape[1] for block in blocks)
-    monkeypatch.setattr(averaging, "MAX_CELLS", size)
-    monkeypatch.setattr(averaging, "MAX_PLAIN_CELLS", 2 * size)
+    monkeypatch.setattr(passes, "MAX_ARRAY", size)
+    monkeypatch.setattr(passes, "MAX_WORK", 2 * size)
     queries = [[0, 0, 0, 0], [1, 0, 0, 0], [0, 1, 0, 0]]
     assert blunt.predict(ROWS, queries[:2], "wet").shape == (2, 2)
-    with pytest.raises(InputError, match="limit is 2 different queries here, not 3"):
+    with pytest.raises(InputError, match="up to 3 different queries .* the first 2 rows would fit"):
         blunt.predict(ROWS, queries, "wet")
-    with pytest.raises(InputError, match="with 13 rows the plain pass"):
+    with pytest.raises(InputError, match="with 29 tokens the plain pass"):
         refbn.trace(blunt, [*ROWS, ROWS[0]], QUERY, "wet")
 
 
-def test_the_averaging_model_lists_a_million_rows_at_most():
-    def model(*sizes):
-        graph = refbn.Graph({f"X{i}": range(size) for i, size in enumerate(sizes)})
-        return refbn.construct(graph, kind="structure", max_parents=0, max_rows=9)
-
-    model(100, 100, 100).design.require_tables_fit()
-    with pytest.raises(InputError, match="limit is 1,000,000"):
-        model(100, 100, 101).design.require_tables_fit()
-
-
-def test_a_settling_against_plain_em():
+def test_the_history_of_the_loops_against_plain_em():
     rows = np.array([*ROWS, [-1, 0, 0, 0], [-1, -1, -1, 0], [0, 1, 0, -1], [0, 1, 0, -1]])
     model = refbn.construct(GRAPH, kind="em", prior=0.5, max_rows=99)
-    found = settle(model, rows, QUERY, "wet", NET, Schedule(22))
+    design = model.design.prepare(rows, steps=22)
+    found = history(design, question(design, rows, QUERY, "wet", NET), design.schedule)
     assert found.loops == [*range(1, 21), 22]
     fitted = refbn.fit(GRAPH, rows, missing="em", prior=0.5, steps=22)
     for answer in found.answers[-1], found.plain[-1]:
@@ -94,7 +107,7 @@ def test_a_settling_against_plain_em():
     shown = [(row.place, len(row.completions), row.n_unlisted) for row in found.listed]
     assert shown == [(12, 2, 0), (13, 4, 4), (14, 2, 0)]
     assert found.listed[1].weights[-1].sum() > 0.5  # the heaviest four of eight
-    assert found.comparison.unpromised == 0
+    assert found.comparison.within_bound
 
 
 def test_a_comparison_counts_rows_and_weighs_by_them():
@@ -132,7 +145,7 @@ def test_the_merged_pass_gives_the_same_with_and_without_gradients():
 
 def test_a_loose_epsilon_keeps_the_fast_pass():
     loose = refbn.construct(GRAPH, kind="structure", epsilon=0.1, max_rows=100)
-    assert loose.design.fast_pass(100) is not None
+    assert loose.design.fast_pass(refbn.sample(NET, 100, rng=0)) is not None
 
 
 def test_the_start_token_of_em_shows_nothing():

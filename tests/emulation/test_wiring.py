@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from refbn import InputError, nn
-from refbn.emulation.wiring import Layout, attention_head, wire
+from refbn.emulation.circuits import attention_head
+from refbn.emulation.wiring import Layout, wire
 
 X, Y = Layout("stream", flag=1, label=3), Layout("gates", on=3, off=2)
 

@@ -1,4 +1,4 @@
-"""From the shared arguments to the rows of a prompt, and to words for where those came from."""
+"""From the shared arguments to a model, the rows of its prompt, and words for their origin."""
 
 from argparse import Namespace
 from dataclasses import replace
@@ -6,20 +6,31 @@ from typing import Any
 
 import numpy as np
 
-from refbn.api.examples import Examples, read_examples, sample_examples
-from refbn.bayes.checking import notice_left_out
 from refbn.bayes.em import NAMED_STARTS, USES_EM, Schedule
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
-from refbn.bayes.rows import Rows, hide
+from refbn.bayes.rows import hide
 from refbn.cli.arguments.options import DEFAULT_CONSTRUCTION, HIDDEN_FOR_EM
 from refbn.cli.arguments.pairs import parse_latent, parse_renaming
 from refbn.emulation.construction import CONSTRUCTIONS, Construction, construct
+from refbn.emulation.model import Model
+from refbn.emulation.proof import EPSILON
 from refbn.errors import InputError
+from refbn.formats.examples import Examples, read_examples, sample_examples
 from refbn.formats.networks.files import resolve
 from refbn.formats.source import label, short_label
 from refbn.formats.tables.rows import ReadOptions
+from refbn.learning.checkpoints import load_model
+from refbn.learning.state_names import match_examples
 from refbn.randomness import generator
+
+CONSTRUCTION_FLAGS = {
+    "construction": DEFAULT_CONSTRUCTION,
+    "prior": 0,
+    "epsilon": EPSILON,
+    "max_parents": None,
+    "ess": None,
+}
 
 
 def load_examples(
@@ -59,9 +70,9 @@ def read_options(arguments: Namespace) -> ReadOptions:
 
 
 def wants_em(arguments: Namespace) -> bool:
-    """--missing em and --construction em say the same."""
+    """A rule for missing cells that has a construction of its name says the same as that does."""
     kind = getattr(arguments, "construction", DEFAULT_CONSTRUCTION)
-    by_kind = CONSTRUCTIONS[kind].runs_em
+    by_kind = USES_EM.get(kind, False)
     if arguments.missing is None:
         return by_kind
     if (by_rule := USES_EM[arguments.missing]) != by_kind and kind != DEFAULT_CONSTRUCTION:
@@ -71,27 +82,40 @@ def wants_em(arguments: Namespace) -> bool:
     return by_rule
 
 
-def schedule(arguments: Namespace) -> Schedule:
+def em_settings(arguments: Namespace) -> dict[str, Any]:
     start = arguments.start
     if start not in (None, *NAMED_STARTS):
         start = load_tables(Namespace(network=start, encoding=arguments.encoding))
-    found = Schedule(arguments.steps, start, arguments.tolerance, arguments.seed)
+    settings = {"steps": arguments.steps, "start": start, "tolerance": arguments.tolerance}
+    schedule = Schedule(**settings)  # which refuses a bad one before any table is read
     if not wants_em(arguments):
-        found.require_unused("give --missing em")
-    return found
+        schedule.require_unused("give --missing em")
+    return settings
 
 
 def construction(arguments: Namespace, graph: Graph, **settings: Any) -> Construction:
     kind = getattr(arguments, "construction", DEFAULT_CONSTRUCTION)
-    kind = "em" if wants_em(arguments) else kind
+    kind = arguments.missing if arguments.missing in CONSTRUCTIONS else kind
     if hasattr(arguments, "construction"):  # elsewhere these two are for the search
         settings |= {"max_parents": arguments.max_parents, "ess": arguments.ess}
     return construct(graph, kind=kind, prior=arguments.prior, **settings)
 
 
-def notice_gaps(arguments: Namespace, rows: Rows) -> None:
-    if arguments.missing is None and not wants_em(arguments):
-        notice_left_out(rows)
+def model_and_examples(
+    arguments: Namespace, rng: np.random.Generator, **settings: Any
+) -> tuple[Model, Examples]:
+    """The construction for NETWORK with these settings, or --model; and the rows of its prompt."""
+    if arguments.model is None:
+        examples = load_examples(arguments, rng)
+        return construction(arguments, examples.graph, **settings), examples
+    for flag, default in CONSTRUCTION_FLAGS.items():
+        if getattr(arguments, flag, default) != default:
+            raise InputError(
+                f"--{flag.replace('_', '-')} is a setting of a construction, and --model has its "
+                "weights already"
+            )
+    model = load_model(arguments.model)
+    return match_examples(model, load_examples(arguments, rng, model.graph))
 
 
 def origin(arguments: Namespace) -> str:

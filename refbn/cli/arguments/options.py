@@ -12,9 +12,7 @@ from refbn.formats.tables.writer import delimiter_for
 from refbn.report.plots import require_plottable
 
 DEFAULT_CONSTRUCTION = "general"
-HIDDEN_FOR_EM = (
-    0.15  # of the cells of a sampled prompt, which would otherwise leave EM nothing to do
-)
+HIDDEN_FOR_EM = 0.15  # of the cells of a sampled prompt, or EM would have nothing to do
 ABOUT_DATA = "observed rows: a delimited text file with a header, or - for standard input"
 
 
@@ -160,6 +158,12 @@ def add_prior(parser: _ActionsContainer) -> None:
 def add_model(parser: _ActionsContainer) -> None:
     about = "use a trained model: chain, tree, general or a checkpoint (default: the construction)"
     add_input(parser, "--model", metavar="MODEL", help=about)
+
+
+def add_plain(parser: ArgumentParser) -> None:
+    about = "run the whole forward pass for each query, by its definition; it takes time in rows "
+    about += "squared, so it suits a few thousand"
+    parser.add_argument("--plain", action="store_true", help=about)
 
 
 def add_construction(parser: ArgumentParser) -> None:

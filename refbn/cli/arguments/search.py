@@ -34,7 +34,8 @@ def add_search(parser: ArgumentParser) -> None:
     for flag, about in {"--required": "must", "--forbidden": "must not"}.items():
         about = f"the graph {about} have this edge; repeat the flag for more"
         parser.add_argument(flag, metavar=("PARENT", "CHILD"), nargs=2, action="append", help=about)
-    about = "where the families' scores come from (default: counting)"
+    about = "where the families' scores come from (default: counting); transformer is the "
+    about += "closed form of the structure construction, checked against its weights"
     parser.add_argument("--scores", choices=SCORERS, help=about)
 
 

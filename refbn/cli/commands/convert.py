@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from refbn import api
-from refbn.api.examples import network_with_tables
 from refbn.cli.arguments import options
+from refbn.formats.examples import network_with_tables
 from refbn.formats.networks.files import network_formatter, resolve
 from refbn.randomness import generator
 

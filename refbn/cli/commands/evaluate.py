@@ -4,7 +4,6 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from refbn import api
-from refbn.api.examples import match_table
 from refbn.cli.arguments import inputs, options, training
 from refbn.cli.terminal import print_json, progress_line
 from refbn.errors import InputError
@@ -14,6 +13,7 @@ from refbn.learning.evaluation import EPISODES, ROWS, evaluate
 from refbn.learning.held_out import SPLITS
 from refbn.learning.probes import probe
 from refbn.learning.settings import PRIOR
+from refbn.learning.state_names import match_table
 from refbn.report import evaluation as report
 
 

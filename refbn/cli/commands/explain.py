@@ -2,20 +2,14 @@
 
 from argparse import ArgumentParser, Namespace
 
-from refbn.api.examples import Examples, match_examples
-from refbn.api.explaining import explain_with
+from refbn.api.models import explain_with
 from refbn.cli.arguments import inputs, options, outputs
 from refbn.cli.arguments.pairs import parse_evidence
 from refbn.cli.terminal import print_json, progress_line, tell
 from refbn.emulation.construction import CONSTRUCTIONS
-from refbn.emulation.model import Model
-from refbn.errors import InputError
 from refbn.formats.source import short_label
-from refbn.learning.checkpoints import load_model
 from refbn.randomness import generator
-from refbn.report.page.assembly import Source
-
-ROWS_FOR_BELIEF = 1000  # a dozen would say little about the parents
+from refbn.report.explain import as_report
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -38,15 +32,23 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    schedule = inputs.schedule(arguments)
-    model, examples = _load(arguments)
+    settings = inputs.em_settings(arguments)
+    if arguments.network is None and arguments.model is None:
+        arguments.network = "asia"
+        if arguments.data is not None:
+            tell("notice: no NETWORK was given, so it is asia")
+    arguments.default_context = CONSTRUCTIONS[arguments.construction].example_rows
+    model, examples = inputs.model_and_examples(arguments, generator(arguments.seed))
+    design = model.design.prepare(examples.rows, arguments.seed, **settings)
     given = parse_evidence(examples.graph, arguments.given)
-    drawn = ", with tables drawn from the seed" * examples.is_drawn
-    name = short_label(arguments.network or arguments.model)
-    source = Source(name, inputs.origin(arguments) + drawn)
-    question = arguments.target, given, arguments.sharpness
+    origin = inputs.origin(arguments) + ", with tables drawn from the seed" * examples.is_drawn
     with progress_line("step") as progress:
-        found = explain_with(model, examples, *question, schedule, source, progress)
+        found = as_report(
+            explain_with(
+                design, examples, arguments.target, given, arguments.sharpness, origin, progress
+            ),
+            short_label(arguments.network or arguments.model),
+        )
         document, text = (found.json(), "") if arguments.json else ({}, found.text())
         if arguments.html is not None:
             found.save(arguments.html)
@@ -57,22 +59,3 @@ def run(arguments: Namespace) -> int:
     if arguments.html is not None:
         tell(f"wrote {arguments.html}; open it in a browser")
     return 0 if found.within_bound else 1
-
-
-def _load(arguments: Namespace) -> tuple[Model, Examples]:
-    rng = generator(arguments.seed)
-    if arguments.model is not None:
-        if arguments.prior or arguments.construction != options.DEFAULT_CONSTRUCTION:
-            raise InputError("--prior and --construction choose weights, and so does --model")
-        if (arguments.max_parents, arguments.ess) != (None, None):
-            raise InputError("--max-parents and --ess are for a construction, not for --model")
-        model = load_model(arguments.model)
-        return match_examples(model, inputs.load_examples(arguments, rng, model.graph))
-    if arguments.network is None:
-        arguments.network = "asia"
-        if arguments.data is not None:
-            tell("notice: no NETWORK was given, so it is asia")
-    if CONSTRUCTIONS[arguments.construction].averages_graphs:
-        arguments.default_context = ROWS_FOR_BELIEF
-    examples = inputs.load_examples(arguments, rng)
-    return inputs.construction(arguments, examples.graph), examples

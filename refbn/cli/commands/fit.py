@@ -8,8 +8,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from refbn import api
+from refbn.bayes.checking import notice_left_out
 from refbn.bayes.counting import estimate
-from refbn.bayes.em import fit_em
+from refbn.bayes.em import Schedule, fit_em
 from refbn.bayes.fast_counting import fast_counts
 from refbn.bayes.network import Network
 from refbn.bayes.wording import describe_rows
@@ -33,7 +34,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    schedule, examples = inputs.schedule(arguments), inputs.load_examples(arguments)
+    schedule = Schedule(**inputs.em_settings(arguments), rng=arguments.seed)
+    examples = inputs.load_examples(arguments)
     graph, rows = examples.graph, examples.rows
     network: Network
     counts: Mapping[str, NDArray[Any]]
@@ -47,7 +49,8 @@ def run(arguments: Namespace) -> int:
     else:
         counts = observed = fast_counts(graph, rows)
         network = estimate(graph, observed, arguments.prior)
-        inputs.notice_gaps(arguments, rows)
+        if arguments.missing is None:
+            notice_left_out(rows)
     if arguments.output is not None:
         api.save_network(network, arguments.output)
     if arguments.json:

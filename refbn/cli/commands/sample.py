@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 
-from refbn.api.examples import network_with_tables
 from refbn.bayes.checking import as_evidence
 from refbn.bayes.rows import hide
 from refbn.bayes.streaming import sample_in_chunks
@@ -10,6 +9,7 @@ from refbn.cli.arguments import options, outputs
 from refbn.cli.arguments.pairs import parse_evidence
 from refbn.cli.terminal import progress_line
 from refbn.errors import require_number
+from refbn.formats.examples import network_with_tables
 from refbn.formats.networks.files import resolve
 from refbn.randomness import generator
 

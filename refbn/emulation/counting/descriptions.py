@@ -1,0 +1,151 @@
+"""What each of these models says about its own steps, for an explanation to show."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from refbn.emulation.counting.general import General
+from refbn.emulation.counting.paper import Paper
+from refbn.emulation.transformer import Weights
+from refbn.emulation.wiring import Layout
+
+
+class Meaning(NamedTuple):
+    """Of a named slice."""
+
+    text: str
+    per: Literal["value", "variable", "state", None] = None  # what it has one entry for
+
+
+PROMPT_MEANINGS = {
+    "values": Meaning("Each variable's state, one-hot.", "value"),
+    "target": Meaning("Marks the variable to predict.", "variable"),
+    "flag": Meaning("1 in the query."),
+    "parents": Meaning("Marks the target's parents.", "variable"),
+}
+
+
+@dataclass(frozen=True)
+class Description:
+    origin: str  # where the weights came from
+    scores: Callable[[str], str]  # for a target; it follows "the query scores every token"
+    answer: str  # how the last stream becomes one
+    axes: Mapping[str, Layout]  # of the "stream", the "units", the "key" and the "value"
+    method: str = ""  # how it comes to a whole table
+    prompt: str = ""  # what is done to the rows first
+    without_target: str = ""  # what happens to the score of a row that lacks the target
+    no_match: str = ""  # what to expect when no row matches the query
+    caveat: str = ""  # which holds for every answer
+    meanings: Mapping[str, Meaning] = field(default_factory=dict)  # besides PROMPT_MEANINGS
+    notes: Mapping[str, str] = field(default_factory=dict)  # on "all" matrices, or one: "2 query"
+    sharpness: float | None = None  # None if the weights have no such setting
+
+
+GENERAL_MEANINGS = {
+    "log_weight": Meaning("Added to a token's score when the query attends to it."),
+    "label": Meaning("What the token votes for.", "state"),
+    "answer": Meaning("The weighted mean of the votes.", "state"),
+    "not_parent": Meaning("A gate: this value is on, and is not a parent's.", "value"),
+    "target_value": Meaning("A gate: this value is on, and is the target's.", "value"),
+    "is_query": Meaning("A gate: this is the target, and the token is the query.", "variable"),
+    "target_missing": Meaning("A gate: this is the target, and the row lacks it.", "variable"),
+}
+GENERAL_NOTES = {
+    "all": "Block 1's attention and block 2's feed-forward are all zeros, and are not listed.",
+    "read-in": "It copies the prompt into the stream.",
+    "1 up": "Each unit is a logic gate. The -1s from target to not_parent are the graph's edges.",
+    "1 down": "The not_parent gates subtract their values. The others write the vote.",
+    "2 query": "The slider sets the diagonal: what one agreeing parent adds to a score.",
+    "2 key": "A token offers the values that are left, and its log-weight.",
+    "2 value": "What attention averages is the label.",
+    "2 out": "The average goes into the answer slice.",
+    "read-out": "It reads the query's answer slice.",
+}
+PAPER_MEANINGS = {
+    "not_family": Meaning("A gate: this value is on, and is not one to keep.", "value")
+}
+PAPER_NOTES = {
+    "all": "Block 1's attention and block 2's feed-forward are all zeros, and are not listed.",
+    "read-in": "It copies the values, and widens the target and the flag.",
+    "1 up": "The -2s spare the target and its parents: they are the graph's edges.",
+    "1 down": "Each unit that fired subtracts its value.",
+    "2 query": "The slider sets the diagonal. The flag lowers the query's score for itself.",
+    "2 value": "Attention subtracts the weighted mean of the tokens.",
+    "read-out": "Minus the sum of the value blocks, in which the parents cancel.",
+}
+
+
+COUNTS = (
+    "Its two blocks were written from the graph alone, with no training ({0.kind} construction, "
+    "sharpness {0.sharpness:g}). Asked for a probability, it attends to the rows with the same "
+    "parents and averages them. That should equal what plain code finds by counting."
+)
+
+
+def describe_general(proof: General) -> Description:
+    def scores(target: str) -> str:
+        alpha = proof.alpha(len(proof.graph.states[target]))
+        why = "it weighs as much as the prior" if proof.prior else "any match outweighs it"
+        return (
+            f": {proof.sharpness:g}, the sharpness, for each parent that agrees. The query adds "
+            f"{math.log(alpha):.4g} to its own score, so that {why}."
+        )
+
+    key = Layout("key", values=sum(proof.graph.sizes), log_weight=1)
+    value = Layout("value", label=max(proof.graph.sizes))
+    no_edges = {"1 up": "No edge is here: the prompt has them."} if proof.reads_parents else {}
+    return Description(
+        origin=f"The model was written from the graph alone ({proof.kind} construction).",
+        method=COUNTS.format(proof),
+        scores=scores,
+        without_target="loses the sharpness once",
+        answer="The answer is the weighted mean of the labels, which hold each row's state of the "
+        "target.",
+        no_match="So does the query's own label, once the sharpness lets it outweigh the rows.",
+        axes={"stream": proof.stream(), "units": proof.gates(), "key": key, "value": value},
+        meanings=GENERAL_MEANINGS,
+        notes=GENERAL_NOTES | no_edges,
+        sharpness=proof.sharpness,
+    )
+
+
+def describe_paper(proof: Paper) -> Description:
+    return Description(
+        origin=f"The model was written from the graph alone ({proof.kind} construction).",
+        method=COUNTS.format(proof),
+        scores=lambda target: (
+            f": {proof.sharpness:g}, the sharpness, for each parent that agrees. Its own score "
+            "loses the sharpness once for each entry of the flag."
+        ),
+        answer="The answer is the weighted mean of the rows minus the query, added up over the "
+        "variables. A parent that agrees cancels. One that does not spills into the answer, which "
+        "then need not be a distribution.",
+        no_match="The paper's construction promises nothing here.",
+        axes={"units": proof.gates(), **dict.fromkeys(("stream", "key", "value"), proof.stream())},
+        meanings=PAPER_MEANINGS,
+        notes=PAPER_NOTES,
+        sharpness=proof.sharpness,
+    )
+
+
+def describe_unnamed(weights: Weights) -> Description:
+    """For weights whose slices have no names."""
+    last = weights.blocks[-1]
+
+    def heads(name: str, width: int) -> Layout:
+        n = last.attention.n_heads
+        return Layout(name, **{f"head {h + 1}": width // n for h in range(n)})
+
+    return Description(
+        origin="The model's weights were set by hand.",
+        scores=lambda target: ".",
+        answer="The answer is read from the query's stream.",
+        caveat="Nothing is proven for these weights.",
+        axes={
+            "stream": Layout("stream", stream=weights.read_in.weight.shape[1]),
+            "units": Layout("units", units=last.feed_forward.up.weight.shape[1]),
+            "key": heads("key", last.attention.query.weight.shape[1]),
+            "value": heads("value", last.attention.out.weight.shape[0]),
+        },
+    )

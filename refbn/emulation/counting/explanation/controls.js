@@ -1,0 +1,112 @@
+// The controls hold the reader's choices. Each change looks up the numbers for them, and draws.
+
+const LONGEST_OPTION = 28;
+const options = (names, shorts = names) => names.map((name, i) =>
+  html("option", { value: name, title: name }, name.length > LONGEST_OPTION ? shorts[i] : name));
+
+// The state that the reader gave each variable, here or with --given. It outlasts a change of target.
+const chosen = new Map(data.given.map((column) => [column, data.start.query[column]]));
+
+function currentView() {
+  const target = byId("target").selectedIndex;
+  const variable = data.variables[target];
+  const states = [...byId("parents").querySelectorAll("select")].map((select) => select.selectedIndex);
+  const configuration = variable.parents.reduce((index, p, i) => index * data.variables[p].states.length + states[i], 0);
+  const [query, position] = [data.targets[target].cases[configuration], byId("sharpness").valueAsNumber];
+  return { ...data.targets[target], target, variable, states, query, position, stop: query.stops[position], head: byId("head").selectedIndex };
+}
+
+function draw() {
+  const view = currentView();
+  const label = `${data.sliderIsFactor ? "× " : ""}${data.sharpnesses[view.position]}`;
+  byId("sharpness-value").textContent = label;
+  byId("sharpness").setAttribute("aria-valuetext", label);
+  drawAttention(view);
+  drawInfluences(view);
+  drawAnswer(view);
+  drawMatrices(view);
+  for (const frame of document.querySelectorAll(".scroll")) {
+    frame.classList.toggle("more", frame.scrollWidth > frame.clientWidth + 1 && !frame.querySelector(".matrix"));
+  }
+}
+
+// The parents' states: as chosen, and otherwise those that the most rows have.
+function likeliestParents(target) {
+  const { shown, cases } = data.targets[target];
+  const { parents } = data.variables[target];
+  const statesOf = (each) => parents.map((parent) => data.pool[each.cells].at(-1)[shown.indexOf(parent)]);
+  const agreeing = cases.filter((each) => statesOf(each).every((state, i) => state === (chosen.get(parents[i]) ?? state)));
+  return statesOf(agreeing.reduce((best, each) => (each.matches > best.matches ? each : best)));
+}
+
+function showTarget(target, states) {
+  byId("target").selectedIndex = target;
+  byId("parents").replaceChildren(...data.variables[target].parents.map((parent, i) => {
+    const { name, short, states: names, shortStates } = data.variables[parent];
+    const select = html("select", {}, options(names, shortStates));
+    select.selectedIndex = states[i];
+    select.addEventListener("input", () => {
+      chosen.set(parent, select.selectedIndex);
+      draw();
+    });
+    return html("label", {}, html("span", { title: name }, `${i ? "and" : "given"} ${short}`), select);
+  }));
+  drawGraph(currentView(), clickTarget);
+  draw();
+}
+
+function clickTarget(target) {
+  if (target === byId("target").selectedIndex) return;
+  showTarget(target, likeliestParents(target));
+  remember();
+}
+
+function describeView() {
+  const { variable, states, position, head } = currentView();
+  return [
+    ["target", variable.name],
+    ...variable.parents.map((p, i) => [`given.${data.variables[p].name}`, data.variables[p].states[states[i]]]),
+    ["sharpness", data.sharpnesses[position]],
+    ["matrix", byId("matrix").value],
+    ["head", head + 1],
+  ];
+}
+
+function restoreView(choose) {
+  const offered = data.variables.map(({ name }, column) => (data.targets[column] ? name : null));
+  const target = choose("target", offered, data.start.target);
+  const { parents } = data.variables[target];
+  const usual = target === data.start.target ? parents.map((p) => data.start.query[p]) : likeliestParents(target);
+  const states = parents.map((p, i) => choose(`given.${data.variables[p].name}`, data.variables[p].states, usual[i]));
+  parents.forEach((p, i) => (chosen.has(p) || states[i] !== usual[i]) && chosen.set(p, states[i]));
+  byId("sharpness").value = choose("sharpness", data.sharpnesses, data.start.position);
+  byId("matrix").selectedIndex = choose("matrix", data.matrices.map(({ title }) => title), 1);
+  byId("head").selectedIndex = choose("head", [...byId("head").options].map(({ value }) => value), 0);
+  showTarget(target, states);
+}
+
+function start() {
+  const heads = data.targets[data.start.target].cases[0].stops[0].scores.map((_, head) => String(head + 1));
+  fill(byId("glossary"), {}, data.glossary.map(([name, meaning]) => html("div", {}, html("dt", {}, name), html("dd", {}, meaning))));
+  byId("answer-note").textContent = data.words.answer;
+  document.querySelector("main").classList.toggle("big-graph", data.graph.width > 600 || data.graph.height > 260);
+  fill(byId("target"), {}, options(data.variables.map(({ name }) => name), data.variables.map(({ short }) => short)));
+  data.targets.forEach((each, column) => (byId("target").options[column].disabled = each === null));
+  fill(byId("head"), {}, options(heads));
+  byId("head-choice").hidden = heads.length === 1;
+  fill(byId("matrix"), {}, options(data.matrices.map(({ title }) => title)));
+  byId("sharpness").max = data.sharpnesses.length - 1;
+  if (data.sliderIsFactor) {
+    byId("slider-name").textContent = `Sharpness: block ${data.blocks}'s scores, as trained,`;
+    byId("slider-end").textContent = "favours the top score, even the query's own";
+  }
+  byId("weights-note").textContent = data.words.weights;
+
+  byId("controls").addEventListener("submit", (event) => event.preventDefault());
+  byId("target").addEventListener("input", ({ target: { selectedIndex } }) => showTarget(selectedIndex, likeliestParents(selectedIndex)));
+  for (const id of ["sharpness", "head", "matrix"]) byId(id).addEventListener("input", draw);
+  addEventListener("resize", draw);
+  return followAddress(describeView, restoreView);
+}
+
+const remember = start();

@@ -1,0 +1,271 @@
+"""Everything that the page can show, from one forward pass for each target and sharpness."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from refbn import nn
+from refbn.bayes.drawing import draw_graph
+from refbn.bayes.graph import Graph
+from refbn.bayes.rows import MISSING, Rows, configurations
+from refbn.bayes.wording import describe_rows
+from refbn.emulation.counting.explanation.matrices import Matrix, axes, glossary, matrices
+from refbn.emulation.counting.explanation.prediction import Explainer, Prediction, kept_cells
+from refbn.emulation.counting.explanation.text import (
+    DISTANCE,
+    DOTS,
+    FILLED,
+    INFLUENCES,
+    caveats,
+    counting_name,
+    left_out,
+    outcome,
+    scoring,
+    shown_variables,
+)
+from refbn.emulation.counting.tokens import RowTokens
+from refbn.emulation.design import Question
+from refbn.emulation.editing import with_sharpness
+from refbn.emulation.explanation import Page
+from refbn.emulation.queries import complete_query
+from refbn.errors import InputError, notify
+from refbn.markup import short_names
+from refbn.nn.layer import Array
+from refbn.progress import steps
+
+SCRIPTS = ("graph.js", "attention.js", "answer.js", "matrix.js", "controls.js")
+SHARPNESSES = (0, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 20, 30, 45)
+FACTORS = (0, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10)  # on a trained model's last scores
+MAX_STATES, MAX_WEIGHTS, MAX_CONFIGURATIONS = 1000, 200_000, 1500
+
+
+class Pool:
+    """Most rows of most matrices recur, so the page stores each once and refers to it by number."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self._numbers: dict[str | bytes, int] = {}
+
+    def add(self, item: Any) -> int:
+        number = self._numbers.setdefault(repr(item), len(self.items))
+        if number == len(self.items):
+            self.items.append(item)
+        return number
+
+    def add_matrix(self, matrix: Array) -> int:
+        """A list of rows, each of them [the columns that are not zero, their values]."""
+        numbers = []
+        for row in np.asarray(matrix, np.float64):
+            (columns,) = row.nonzero()
+            if (key := columns.tobytes() + row[columns].tobytes()) not in self._numbers:
+                self._numbers[key] = self.add([columns.tolist(), _rounded(row[columns], digits=6)])
+            numbers.append(self._numbers[key])
+        return self.add(numbers)
+
+
+def build_page(start: Prediction, question: Question) -> Page:
+    """It opens on `start`."""
+    graph, description = start.graph, start.description
+    about = (
+        f"The prompt is {describe_rows(question.rows)} {question.origin}. {description.origin} "
+        "Counting the matching rows gives the maximum likelihood estimate (MLE)."
+    )
+    chosen = [name for name in start.design.graph.earlier(start.target) if name in question.given]
+    data = {
+        **_numbers(start, question),
+        "given": [graph.column(name) for name in chosen],
+        "graph": draw_graph(graph.parents, graph.order),
+        "sliderIsFactor": description.sharpness is None,
+        "counting": counting_name(start),
+        "words": {
+            "answer": description.answer,
+            "weights": description.notes.get("all", ""),
+            "distance": DISTANCE,
+            "filled": FILLED,
+            "dots": DOTS,
+            "influences": INFLUENCES,
+        },
+        "glossary": glossary(start.design),
+        "blocks": len(start.design.weights.blocks),
+    }
+    return Page("A transformer that counts", about, __package__, SCRIPTS, data)
+
+
+def _numbers(start: Prediction, question: Question) -> dict[str, Any]:
+    design, rows, sharpness = cast(RowTokens, question.original), question.rows, question.sharpness
+    graph, pool = start.graph, Pool()
+    _require_room(design)
+    targets = _targets(graph, start.target)
+    own = design.describe().sharpness
+    own, usual = (1, FACTORS) if own is None else (own, SHARPNESSES)
+    first = own if sharpness is None else sharpness
+    sharpnesses = sorted({*usual, own, first})
+    designs = [with_sharpness(design, each) for each in sharpnesses]
+    explainer, position = Explainer(designs, graph, rows, question.truth), sharpnesses.index(first)
+    known = {
+        name: state
+        for name, state in zip(graph.names, start.cells[-1], strict=True)
+        if state != MISSING
+    }
+    base = complete_query(design.graph, rows, design.graph.order[-1], known)
+    cases: list[Any] = [None] * len(graph.names)
+    for target in steps(targets, question.progress):
+        queries = _queries(graph, base, target)
+        by_query = explainer.explain(queries, target)
+        e = by_query[0][0]
+        shown = [graph.column(name) for name in shown_variables(e)]
+        own_cases = [_case(each, shown, pool) for each in by_query]
+        if kept_cells(e) is None:
+            moves = explainer.influences(designs[position], queries, target)
+            for case, each in zip(own_cases, moves.round(4).tolist(), strict=True):
+                case["influences"] = each
+        cases[graph.column(target)] = {
+            "shown": shown,
+            "earlier": [graph.column(name) for name in design.graph.earlier(target)],
+            "leftOut": left_out(e),
+            "cases": own_cases,
+        }
+    return {
+        "variables": [
+            {
+                "name": name,
+                "short": short,
+                "states": states,
+                "shortStates": short_names(states),
+                "parents": [*map(graph.column, graph.parents[name])],
+            }
+            for short, (name, states) in zip(
+                short_names(graph.names), graph.states.items(), strict=True
+            )
+        ],
+        "start": {
+            "target": graph.column(start.target),
+            "query": start.cells[-1].tolist(),
+            "position": position,
+        },
+        "sharpnesses": sharpnesses,
+        "targets": cases,
+        "axes": axes(design),
+        "matrices": [
+            _matrix(same, usual is FACTORS, pool)
+            for same in zip(*map(matrices, designs), strict=True)
+        ],
+        "pool": pool.items,
+    }
+
+
+def _matrix(by_stop: Sequence[Matrix], is_trained: bool, pool: Pool) -> dict[str, Any]:
+    """Colours have one scale for all stops. A construction is mostly 1s, or mostly its sharpness,
+    and the few other entries must not outshine those."""
+    stops: list[int] = []
+    before = None
+    for each in by_stop:
+        now = _dense(each.layer)
+        stops.append(
+            stops[-1]
+            if before is not None and np.array_equal(now, before)
+            else pool.add_matrix(now)
+        )
+        before = now
+    sizes = abs(now[now != 0]) if now.any() else np.ones(1)
+    return {
+        **{key: value for key, value in vars(by_stop[0]).items() if key != "layer"},
+        "biased": by_stop[0].layer.bias is not None,
+        "full": float(sizes.max() if is_trained else np.median(sizes)),
+        "stops": stops,
+    }
+
+
+def _queries(graph: Graph, base: Rows, target: str) -> Rows:
+    """One for each configuration of the parents, in table order. All else is as in `base`."""
+    parents = configurations(graph, graph.parents[target])
+    return np.where(parents == MISSING, base, parents)
+
+
+def _case(by_stop: Sequence[Prediction], shown: list[int], pool: Pool) -> dict[str, Any]:
+    """One query: what no sharpness changes, and then each stop of the slider."""
+    e = by_stop[0]
+
+    def block_1(e: Prediction) -> dict[str, Any]:
+        kept = kept_cells(e)
+        erased = None if kept is None else pool.add(kept[:, shown].tolist())
+        return {"stream": pool.add_matrix(e.stream), "kept": erased}
+
+    usual = block_1(e)
+
+    def stop(e: Prediction) -> dict[str, Any]:
+        return {
+            **(usual if np.array_equal(e.stream, by_stop[0].stream) else block_1(e)),
+            "scores": [pool.add(_rounded(head)) for head in e.scores.T],
+            "weights": [
+                pool.add(_rounded(h)) for h in np.vstack([e.weights, e.unlisted_weights]).T
+            ],
+            "scoring": pool.add(scoring(e)),
+            "outcomes": [pool.add(outcome(e, h)) for h in range(e.scores.shape[1])],
+            "caveats": pool.add(caveats(e)),
+            "answer": pool.add(_rounded(e.answer)),
+            "distance": _rounded([e.distance])[0],
+            "bound": _rounded([e.bound])[0] if math.isfinite(e.bound) else None,
+        }
+
+    return {
+        "rows": (e.listed + 1).tolist(),
+        "matching": e.matching.tolist(),
+        "unlisted": e.unlisted,
+        "cells": pool.add(e.cells[:, shown].tolist()),
+        "filled": pool.add(e.filled[:, shown].tolist()),
+        "prompt": pool.add_matrix(e.prompt),
+        "counts": e.counts.tolist(),
+        "matches": int(e.counts.sum()),
+        "counted": _rounded(e.counted),
+        "truth": None if e.truth is None else _rounded(e.truth),
+        "plotted": int(abs(e.answer - e.counted).round(9).argmax()),  # with the furthest to go
+        "stops": [stop(each) for each in by_stop],
+    }
+
+
+def _targets(graph: Graph, first: str) -> list[str]:
+    """All of them if they fit, or else the first and then those with the smallest tables."""
+    size = {name: math.prod(graph.shape(name)[:-1]) for name in graph.names}
+    if size[first] > MAX_CONFIGURATIONS:
+        raise InputError(
+            f"{first!r} has {size[first]:,} parent configurations, and a page holds at most "
+            f"{MAX_CONFIGURATIONS:,}; choose another --target, or leave out --html"
+        )
+    names = sorted(graph.names, key=lambda name: (name != first, size[name]))
+    totals = itertools.accumulate(size[name] for name in names)
+    kept = [name for name, total in zip(names, totals, strict=True) if total <= MAX_CONFIGURATIONS]
+    if len(kept) < len(names):
+        notify(
+            f"a page holds at most {MAX_CONFIGURATIONS:,} parent configurations, so this one has "
+            f"{len(kept):,} of the {len(names):,} targets; --target puts another on it"
+        )
+    return kept
+
+
+def _require_room(design: RowTokens) -> None:
+    states = sum(design.graph.sizes)
+    weights = sum(array.size for array in nn.named_arrays(design.weights).values())
+    for what, size, limit in (
+        ("states in all", states, MAX_STATES),
+        ("weights", weights, MAX_WEIGHTS),
+    ):
+        if size > limit:
+            raise InputError(
+                f"this has {size:,} {what}, and a page holds at most {limit:,}; leave out --html"
+            )
+
+
+def _dense(layer: nn.Linear) -> Array:
+    """The weight, with the bias as one more row."""
+    weight = sparse.coo_array(layer.weight).toarray()
+    return np.asarray(weight if layer.bias is None else np.vstack([weight, layer.bias]))
+
+
+def _rounded(values: ArrayLike, digits: int = 10) -> list[float]:
+    return [float(f"{value:.{digits}g}") for value in np.asarray(values).tolist()]

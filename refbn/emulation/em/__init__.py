@@ -1,0 +1,1 @@
+"""The looped model that runs expectation maximisation (EM), one step to a loop."""

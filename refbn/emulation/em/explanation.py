@@ -1,0 +1,261 @@
+"""One prediction of the looped model: how the completions' weights and the answer settle."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refbn.bayes.counting import fit
+from refbn.bayes.distinct import merge
+from refbn.bayes.em import Schedule, fit_em
+from refbn.bayes.network import Network
+from refbn.bayes.rows import MISSING, Rows, show_only
+from refbn.bayes.tables import total_variation
+from refbn.bayes.wording import conditional, describe_rows, spelled, state_by_name
+from refbn.emulation.comparison import Comparison
+from refbn.emulation.design import Design, Question
+from refbn.emulation.em.fast import Loop, loops
+from refbn.emulation.em.weights import pseudo_count
+from refbn.emulation.explanation import (
+    Explanation,
+    Listing,
+    Page,
+    Part,
+    answers_side_by_side,
+    require_finite,
+)
+from refbn.markup import plural
+from refbn.nn.layer import Array
+
+KEPT_LOOPS = {*range(1, 21), 30, 40, 50, 75, 100, 200, 500}  # for the page, with the last
+SHOWN_LOOPS = (1, 2, 3, 5, 10, 30)  # in the text, with the last
+MOST_ROWS, MOST_COMPLETIONS = 8, 4  # that are listed; the second is for each row
+
+E_STEP = (
+    "Block E. Each completion adds up the probabilities of its own row's completions, and divides "
+    "its own by that sum. That is its weight: its posterior probability under the tables so far."
+)
+M_STEP = (
+    "Block M. A head for each variable averages that variable, by those weights, over the "
+    "completions with the same parents. Those are the next tables. The feed-forward adds their "
+    "logarithms, which gives each completion its probability for the next loop."
+)
+
+
+class Listed(NamedTuple):
+    """A row with gaps, and its L heaviest completions."""
+
+    place: int
+    cells: Rows  # (M,)
+    completions: Rows  # (L, M)
+    weights: Array  # (loops, L)
+    n_unlisted: int  # completions
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    question: Question
+    loops: list[int]  # those that were kept
+    listed: list[Listed]
+    log_likelihoods: Array  # (loops,)
+    answers: Array  # (loops, states)
+    plain: Array  # (loops, states): plain EM after as many steps
+    counted: Array  # (states,): with the rows that lack a cell left out
+    truth: Array | None
+    converged: bool
+    comparison: Comparison | None  # of whole tables, if there is a bound to hold them to
+
+
+def explain(design: Design, question: Question, schedule: Schedule) -> Explanation:
+    h = history(design, question, schedule)
+    within_bound = h.comparison is None or h.comparison.within_bound
+    return Explanation(lambda: _parts(h), lambda: _json(h), within_bound, lambda: _page(h))
+
+
+def history(design: Design, question: Question, schedule: Schedule) -> History:
+    graph, rows, query, target = design.graph, question.rows, question.query, question.target
+    family = [graph.column(name) for name in (*graph.parents[target], target)]
+    kept: dict[int, tuple[Array, float, Array]] = {}
+
+    def keep(loop: Loop) -> None:
+        answer = loop.predict(query[None], target)[0]
+        kept[loop.number] = np.exp(loop.log_weights), loop.log_likelihood, answer
+
+    def answer(network: Network) -> Array:
+        return np.asarray(network.tables[target][tuple(query[family[:-1]])])
+
+    for last in loops(design, rows, schedule, question.progress):
+        if last.number in KEPT_LOOPS:
+            keep(last)
+    keep(last)
+    weights, log_likelihoods, answers = map(np.array, zip(*kept.values(), strict=True))
+    require_finite(weights, log_likelihoods, answers)
+
+    plain = []
+    for steps in np.diff([0, *kept]):
+        fitted = fit_em(
+            graph, rows, pseudo_count(design.prior), replace(schedule, steps=int(steps))
+        )
+        schedule = replace(schedule, start=fitted)
+        plain.append(answer(fitted))
+
+    def listed(place: int) -> Listed:
+        own = np.flatnonzero(last.completions.row == last.which[place])
+        shown = np.sort(own[np.argsort(-weights[-1, own], kind="stable")[:MOST_COMPLETIONS]])
+        cells = last.completions.cells[shown]
+        return Listed(place, rows[place], cells, weights[:, shown], len(own) - len(shown))
+
+    comparison = None
+    if design.proof:
+        emulated = design.tabulate(design.distributions(last.predict))
+        comparison = Comparison(rows, last, emulated, design.reference(rows, last), None)
+    return History(
+        question,
+        list(kept),
+        [listed(place) for place in _choose(rows, query, family)],
+        log_likelihoods,
+        answers,
+        np.array(plain),
+        answer(fit(graph, rows, prior=design.prior)),
+        None if question.truth is None else answer(question.truth),
+        last.converged,
+        comparison,
+    )
+
+
+def _choose(rows: Rows, query: Rows, family: list[int]) -> list[int]:
+    """Different rows with gaps. First come those whose gaps bear on the answer directly."""
+    gaps, parents = rows == MISSING, family[:-1]
+    may_match = ((rows[:, parents] == query[parents]) | gaps[:, parents]).all(axis=1)
+    bears = may_match & gaps[:, family].any(axis=1)
+    first, _ = merge(rows)
+    places = [int(place) for place in first if gaps[place].any()]
+    return sorted(sorted(places, key=lambda place: (not bears[place], place))[:MOST_ROWS])
+
+
+def _asked(q: Question) -> str:
+    parents = show_only(q.graph, q.query, q.graph.parents[q.target])
+    return conditional(q.target, spelled(q.graph, parents, len(q.graph.names)))
+
+
+def _about_prompt(h: History) -> str:
+    gaps = int((h.question.rows == MISSING).any(axis=1).sum())
+    if not gaps:
+        return "No row has a gap, so each is one token of weight 1, and one loop is counting."
+    return (
+        "Each way to fill in a row's gaps, a completion, is one token. "
+        f"Of the {plural(gaps, 'row')} with gaps, this shows {len(h.listed):,}."
+    )
+
+
+def _completions(h: History, row: Listed) -> list[tuple[str, list[float]]]:
+    """(what a completion fills in, its weight in each loop), and a line for those not listed."""
+    filled = np.where(row.cells == MISSING, row.completions, MISSING)
+    names = [spelled(h.question.graph, cells, 6) for cells in filled]
+    rest = (1 - row.weights.sum(axis=1)).clip(0).tolist()
+    lines = list(zip(names, row.weights.T.tolist(), strict=True))
+    return lines + [(f"{row.n_unlisted:,} more", rest)] * (row.n_unlisted > 0)
+
+
+def _verdict(h: History) -> str:
+    if h.comparison is not None:
+        return f"{h.comparison.verdict()} {h.comparison.reference.remarks}"
+    return (
+        f"After {plural(h.loops[-1], 'loop')} the transformer is "
+        f"{total_variation(h.answers[-1], h.plain[-1]):.1e} from plain EM, in total variation. "
+        "Its weights were edited, so nothing is proven, and the blocks may not work as described."
+    )
+
+
+def _parts(h: History) -> list[Part]:
+    q, states = h.question, h.question.graph.states[h.question.target]
+    at = [i for i, n in enumerate(h.loops) if n in SHOWN_LOOPS or n == h.loops[-1]]
+    header = [f"loop {h.loops[at[0]]}", *(f"{h.loops[i]:,}" for i in at[1:])]
+    shown = [[f"{r.place + 1:,}", spelled(q.graph, r.cells, 8) or "nothing"] for r in h.listed]
+    weights = [
+        ["" if i else f"{row.place + 1:,}", filling, *(f"{w[loop]:.4f}" for loop in at)]
+        for row in h.listed
+        for i, (filling, w) in enumerate(_completions(h, row))
+    ]
+    answers = [
+        [f"{q.target}={state}", *(f"{p:.4f}" for p in h.answers[at, k])]
+        for k, state in enumerate(states)
+    ]
+    log_likelihoods = ["log-likelihood", *(f"{x:,.3f}" for x in h.log_likelihoods[at])]
+    ends = {"transformer": h.answers[-1], "plain EM": h.plain[-1], "gaps left out": h.counted}
+    return [
+        f"{_asked(q)}, from {describe_rows(q.rows)} {q.origin}. Two blocks, written from the graph "
+        "alone, are looped. Each loop is one step of expectation maximisation (EM).",
+        f"1. The prompt. {_about_prompt(h)}",
+        *[Listing(["row", "shows"], shown, left=2)] * bool(shown),
+        f"2. {E_STEP}",
+        *[Listing(["row", "completion", *header], weights, left=2)] * bool(weights),
+        f"3. {M_STEP}",
+        Listing([_asked(q), *header], [*answers, log_likelihoods]),
+        "4. The answer is what the target's head gives the query in the last loop.",
+        answers_side_by_side(q.target, states, {**ends, "truth": h.truth}),
+        _verdict(h),
+    ]
+
+
+def _json(h: History) -> dict[str, Any]:
+    q, graph = h.question, h.question.graph
+    return {
+        "target": q.target,
+        "parents": graph.parents[q.target],
+        "states": graph.states[q.target],
+        "query": {"values": state_by_name(graph, q.query)},
+        "loops": h.loops,
+        "listed": [
+            {
+                "row": row.place + 1,
+                "values": state_by_name(graph, row.cells),
+                "completions": [
+                    {"values": state_by_name(graph, cells), "weights": weights.tolist()}
+                    for cells, weights in zip(row.completions, row.weights.T, strict=True)
+                ],
+                "unlisted": row.n_unlisted,
+            }
+            for row in h.listed
+        ],
+        "log_likelihoods": h.log_likelihoods.tolist(),
+        "answers": h.answers.tolist(),
+        "transformer": h.answers[-1].tolist(),
+        "mle": h.plain[-1].tolist(),
+        "truth": None if h.truth is None else h.truth.tolist(),
+        "tv_to_mle": float(total_variation(h.answers[-1], h.plain[-1])),
+        "rows": len(q.rows),
+        "steps": h.loops[-1],
+        "converged": h.converged,
+        "bound": h.comparison and h.comparison.bound,
+        "within_bound": h.comparison is None or h.comparison.within_bound,
+    }
+
+
+def _page(h: History) -> Page:
+    q = h.question
+    about = (
+        "Each loop of its two blocks is one step of expectation maximisation (EM). The prompt is "
+        f"{describe_rows(q.rows)} {q.origin}. {_about_prompt(h)}"
+    )
+    data = {
+        "eStep": E_STEP,
+        "mStep": M_STEP,
+        "verdict": _verdict(h),
+        "question": _asked(q),
+        "states": q.graph.states[q.target],
+        "loops": h.loops,
+        "rows": [
+            {
+                "title": f"Row {row.place + 1:,} shows {spelled(q.graph, row.cells) or 'nothing'}",
+                "completions": _completions(h, row),
+            }
+            for row in h.listed
+        ],
+        "logLikelihoods": h.log_likelihoods.tolist(),
+        "answers": h.answers.tolist(),
+        "plain": h.plain.tolist(),
+        "counted": h.counted.tolist(),
+        "truth": None if h.truth is None else h.truth.tolist(),
+    }
+    return Page("A transformer that runs EM", about, __package__, ["page.js"], data)

@@ -1,0 +1,27 @@
+// The completions' weights and the answer, at the loop that the slider chooses.
+
+function drawLoop(at) {
+  const loop = data.loops[at];
+  byId("loop-value").textContent = `${loop} of ${data.loops.at(-1)}`;
+  byId("loop").setAttribute("aria-valuetext", `loop ${loop}`);
+
+  byId("completions").replaceChildren(...data.rows.map(({ title, completions }) => html("tbody", {},
+    html("tr", { class: "match" }, html("th", { colspan: 3, scope: "rowgroup" }, title)),
+    completions.map(([filling, weights]) => html("tr", {},
+      html("th", { scope: "row" }, filling),
+      html("td", { class: "number" }, fixed(weights[at])),
+      html("td", { class: "bars transformer" }, bar(weights[at])))))));
+
+  drawAnswers(byId("answer"), data.states, [
+    ["transformer", "transformer", data.answers[at]],
+    ["plain EM", "counting", data.plain[at]],
+    ["gaps left out", "other", data.counted],
+    ["truth", "truth", data.truth],
+  ]);
+  byId("likelihood").textContent =
+    `After loop ${loop}, the log-likelihood of the rows is ${data.logLikelihoods[at].toFixed(3)}.`;
+}
+
+const texts = { "e-step": data.eStep, "m-step": data.mStep, question: data.question, verdict: data.verdict };
+for (const [id, text] of Object.entries(texts)) byId(id).textContent = text;
+followSlider("loop", data.loops, 0, drawLoop);

@@ -1,0 +1,186 @@
+"""Run a model: choose its pass, and make tables or new rows from the answers.
+
+Each function takes a design that has been prepared for the rows.
+"""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+
+from refbn.bayes.distinct import merge
+from refbn.bayes.inference import plan_given, sample_given
+from refbn.bayes.network import Network
+from refbn.bayes.rows import Rows, blank_rows, show_only
+from refbn.bayes.tables import as_distribution
+from refbn.emulation import generation
+from refbn.emulation.comparison import Comparison, Pass
+from refbn.emulation.design import Design
+from refbn.emulation.transformer import Weights
+from refbn.errors import InputError, InputNotice, located
+from refbn.markup import plural
+from refbn.nn.layer import Array
+from refbn.progress import Progress
+from refbn.randomness import Seed, independent
+
+MAX_ARRAY = 10**8  # numbers in the largest array of the plain pass, which is 800 MB
+MAX_WORK = 2 * 10**9  # that array, times the loops and the queries: a few minutes
+
+
+def predict_plain(design: Design, rows: Rows, queries: Rows, target: str) -> Array:
+    """The definition of a prediction: one whole prompt for each query.  -> (Q, states)"""
+    read_out = np.empty((len(queries), design.weights.read_out.weight.shape[1]))
+    for i, query in enumerate(queries):
+        read_out[i] = design.tokens(rows, query[None], target).run(design.weights)
+    return design.answer(read_out, target)
+
+
+def plain_pass(design: Design, rows: Rows) -> Pass:
+    def predict(queries: Rows, target: str) -> Array:
+        first, which = merge(show_only(design.graph, queries, design.graph.earlier(target)))
+        _require_plain_fits(design, rows, len(first), target)
+        return predict_plain(design, rows, queries[first], target)[which]  # each query only once
+
+    return Pass("plain", predict)
+
+
+def best_pass(design: Design, rows: Rows, progress: Progress | None = None) -> Pass:
+    return design.fast_pass(rows, progress) or plain_pass(design, rows)
+
+
+def emulate(
+    design: Design, rows: Rows, plain: bool = False, progress: Progress | None = None
+) -> tuple[Pass, Network]:
+    """The pass that ran, and the network that its answers define."""
+    if plain:
+        _require_plain_fits(design, rows, _count_table_queries(design))
+    ran = plain_pass(design, rows) if plain else best_pass(design, rows, progress)
+    return ran, design.tabulate(design.distributions(ran.predict), progress)
+
+
+def compare(
+    design: Design,
+    rows: Rows,
+    truth: Network | None,
+    plain: bool = False,
+    progress: Progress | None = None,
+) -> Comparison:
+    ran, emulated = emulate(design, rows, plain, progress)
+    return Comparison(rows, ran, emulated, design.reference(rows, ran), truth)
+
+
+def generate(
+    design: Design,
+    rows: Rows,
+    n: int,
+    given: Mapping[str, int],
+    rng: Seed,
+    plain: bool = False,
+    progress: Progress | None = None,
+) -> Rows:
+    graph = design.graph
+    blank_rows(graph, n)  # this refuses too many, before the work
+    if given:
+        # Evidence on a child bears on its parents, which are drawn first. So the model cannot be
+        # asked one variable at a time, and the rows are drawn from its tables.
+        plan_given(graph, given)  # and this refuses a network that is too wide
+        network = _without_rounding(design, rows, emulate(design, rows, plain, progress)[1])
+        with located("under the tables that the model gives"):
+            return sample_given(network, n, given, independent(rng))
+    if plain:
+        _require_plain_fits(design, rows, _count_generating_queries(design, int(n)))
+    ran = plain_pass(design, rows) if plain else best_pass(design, rows, progress)
+    predict = design.distributions(ran.predict)
+    return generation.generate(graph, predict, n, independent(rng), progress)
+
+
+def largest_array(weights: Weights, n_tokens: int) -> int:
+    """How many numbers the plain pass holds at once: a block's scores, or its widest layer."""
+    heads = max(block.attention.n_heads for block in weights.blocks)
+    layers = (
+        layer
+        for block in weights.blocks
+        for layer in (block.attention.query, block.attention.value, block.feed_forward.up)
+    )
+    widest = max(max(layer.weight.shape) for layer in layers)
+    return n_tokens * max(heads * n_tokens, int(widest))
+
+
+def require_prompt_fits(weights: Weights, n_tokens: int, remedy: str) -> None:
+    if (size := largest_array(weights, n_tokens)) > MAX_ARRAY:
+        raise InputError(
+            f"with {n_tokens:,} tokens the plain pass holds an array of {size:,} numbers, and the "
+            f"limit is {MAX_ARRAY:,}; {remedy}"
+        )
+
+
+def _without_rounding(design: Design, rows: Rows, network: Network) -> Network:
+    """An event that no row shows gets the model's rounding error, which evidence would magnify."""
+    negligible = design.proof.negligible if design.proof else 0.0
+    least = min(negligible, 0.5 / (len(rows) + max(design.graph.sizes)))
+    tables = network.tables.items()
+    return Network(
+        network.graph, {v: as_distribution(np.where(p > least, p, 0)) for v, p in tables}
+    )
+
+
+def _count_table_queries(design: Design) -> int:
+    counts = []
+
+    def uniform(queries: Rows, target: str) -> Array:
+        counts.append(len(queries))
+        return as_distribution(np.ones((len(queries), len(design.graph.states[target]))))
+
+    design.tabulate(uniform)
+    return sum(counts)
+
+
+def _count_generating_queries(design: Design, n: int) -> int:
+    """The most that can differ: one for each new row, or each combination of earlier states."""
+    total, combinations = 0, min(n, 1)
+    for name in design.graph.order:
+        total += combinations
+        combinations = min(n, combinations * len(design.graph.states[name]))
+    return total
+
+
+def _require_plain_fits(
+    design: Design, rows: Rows, n_queries: int, target: str | None = None
+) -> None:
+    """Refuse before any work, with a number of rows that would fit."""
+    graph, loops = design.graph, set()
+
+    def is_small(n_tokens: int, n_loops: int) -> bool:
+        size = largest_array(design.weights, n_tokens)
+        return size <= MAX_ARRAY and size * n_loops * n_queries <= MAX_WORK
+
+    def fits(n_rows: int) -> bool:
+        if not is_small(n_rows, 1):  # then even the prompt is too large to make
+            return False
+        query = np.zeros((1, len(graph.names)), np.int64)
+        with warnings.catch_warnings(action="ignore", category=InputNotice):
+            tokens = design.tokens(rows[:n_rows], query, target or graph.order[-1])
+        loops.add(tokens.loops)
+        return is_small(max(len(tokens.prompt), n_rows), tokens.loops)
+
+    if not n_queries or fits(len(rows)):
+        return
+    remedy = "not even one row would fit"
+    for n_rows in reversed(round_numbers(min(len(rows), math.isqrt(MAX_ARRAY)))):
+        with contextlib.suppress(InputError):  # a limit of the kind's own
+            if fits(n_rows):
+                remedy = f"the first {plural(n_rows, 'row')} would fit"
+                break
+    fewer_loops = ", and fewer steps would leave room for more" * (max(loops, default=1) > 1)
+    raise InputError(
+        f"the plain pass runs a whole prompt for each query, and {plural(len(rows), 'row')} with "
+        f"up to {n_queries:,} different queries are past its limit; {remedy}{fewer_loops}"
+    )
+
+
+def round_numbers(below: int) -> list[int]:
+    """1, 2, 5, 10, 20 and so on."""
+    every = (digit * 10**power for power in range(len(str(below))) for digit in (1, 2, 5))
+    return [n for n in every if n < below]

@@ -1,0 +1,263 @@
+"""One prediction of the model that is told no edges: how belief in each parent set grows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refbn.bayes.bdeu import parent_sets, pseudo_count
+from refbn.bayes.fast_bdeu import count_sets
+from refbn.bayes.rows import Rows
+from refbn.bayes.tables import total_variation
+from refbn.bayes.wording import conditional, describe_rows, spelled, state_by_name
+from refbn.emulation.comparison import Pass, against_bound
+from refbn.emulation.design import Question
+from refbn.emulation.explanation import (
+    Explanation,
+    Listing,
+    Page,
+    Part,
+    answers_side_by_side,
+    require_finite,
+)
+from refbn.emulation.passes import round_numbers
+from refbn.emulation.proof import Proof
+from refbn.emulation.structure.closed_form import Choices
+from refbn.emulation.structure.tokens import head_numbers
+from refbn.markup import plural
+from refbn.nn.layer import Array
+from refbn.progress import steps
+
+MOST_SETS, MOST_COLUMNS = 8, 7  # that are listed
+SCORING = (
+    "Block 2. One head adds up the logarithms of block 1's counts over the rows, which gives the "
+    "BDeu score of every set at once. A choice's score is its family's minus its parents': the "
+    "logarithm of the probability of the target's column, and of this state after it."
+)
+AVERAGING = (
+    "Block 3. The query attends to the choices by their scores. The weight on a parent set's "
+    "choices is the belief in that set, and the mean of their states is the answer."
+)
+
+
+class Count(NamedTuple):
+    """What a head of block 1 gives one choice."""
+
+    head: int  # from 1
+    matches: str
+    pseudo_count: float
+    counts: list[float]  # for each of the prompts
+
+
+@dataclass(frozen=True, eq=False)
+class Beliefs:
+    """For P prompts, each with the first so many rows."""
+
+    question: Question
+    ran: Pass
+    max_parents: int
+    ess: float
+    sets: list[tuple[str, ...]]
+    listed: list[int]  # places in `sets`
+    prompt_sizes: list[int]
+    choices: Choices  # each (P, sets, states)
+    in_sets: Array  # (P, sets)
+    answers: Array  # (P, states)
+    plain: Array  # (P, states)
+    bound: float | None  # for all the rows
+    true_parents: tuple[str, ...] | None
+    truth: Array | None
+
+    @property
+    def distance(self) -> float:
+        return float(total_variation(self.answers[-1], self.plain[-1]))
+
+    @property
+    def within_bound(self) -> bool:
+        return self.bound is None or self.distance <= self.bound
+
+
+def explain(
+    question: Question,
+    ran: Pass,
+    after: Callable[[Rows], tuple[Choices, Array, Array]],
+    proof: Proof | None,
+    max_parents: int,
+    ess: float,
+) -> Explanation:
+    """after(rows) gives the choices, the answer and the plain average for a prompt."""
+    graph, rows, target, truth = question.graph, question.rows, question.target, question.truth
+    sizes = sorted({0, *round_numbers(len(rows)), len(rows)})
+    # The longest prompt goes first, so that one which is too large is refused at once.
+    found = [after(rows[:n]) for n in steps(sizes[::-1], question.progress)]
+    held, answers, plain = map(np.array, zip(*found[::-1], strict=True))
+    require_finite(held, answers)
+    sets, choices = parent_sets(graph, target, max_parents), Choices(*held.swapaxes(0, 1))
+    true_parents = true_answer = None
+    if truth is not None:
+        parents = truth.graph.parents[target]
+        true_parents = tuple(sorted(parents, key=graph.column))
+        true_answer = truth.tables[target][tuple(question.query[[*map(graph.column, parents)]])]
+    # The likeliest in the end, the true one, and those that led on the way.
+    in_sets = choices.weights.sum(axis=-1)
+    last = np.argsort(-in_sets[-1], kind="stable").tolist()
+    true = [sets.index(true_parents)] if true_parents in sets else []
+    wanted = dict.fromkeys([*last[:3], *true, *in_sets.argmax(axis=1)[::-1].tolist(), *last])
+    b = Beliefs(
+        question,
+        ran,
+        min(max_parents, len(graph.names) - 1),
+        ess,
+        sets,
+        sorted(list(wanted)[:MOST_SETS], key=last.index),
+        sizes,
+        choices,
+        in_sets,
+        answers,
+        plain,
+        float(proof.bound(target, len(rows), np.zeros(()))) if proof else None,
+        true_parents,
+        true_answer,
+    )
+    return Explanation(lambda: _parts(b), lambda: _json(b), b.within_bound, lambda: _page(b))
+
+
+def _asked(q: Question) -> str:
+    return conditional(q.target, spelled(q.graph, q.query, 8))
+
+
+def _about_prompt(b: Beliefs) -> str:
+    target = b.question.target
+    n_choices = len(b.sets) * len(b.question.graph.states[target])
+    return (
+        f"Any {b.max_parents} or fewer of the variables before {target} may be its parents, which "
+        f"makes {plural(len(b.sets), 'parent set')}. After the rows come "
+        f"{plural(n_choices, 'token')} called choices: the query, with a parent set and a state."
+    )
+
+
+def _about_heads(b: Beliefs) -> str:
+    largest = b.max_parents + 1
+    return (
+        f"Block 1. There are {count_sets(len(b.question.graph.names), largest):,} heads, one for "
+        f"each set of at most {plural(largest, 'variable')}. Each counts the earlier rows that "
+        "agree with a token on its set, and adds a pseudo-count. Concatenated, they give every "
+        "token all those counts side by side. These are the heads for the two likeliest sets."
+    )
+
+
+def _set_name(b: Beliefs, place: int) -> str:
+    return (", ".join(b.sets[place]) or "no parent") + " (true)" * (b.sets[place] == b.true_parents)
+
+
+def _counts(b: Beliefs) -> list[Count]:
+    graph, query, target, found = b.question.graph, b.question.query, b.question.target, []
+    for place in b.listed[:2]:
+        parents, family = b.sets[place], (*b.sets[place], target)
+        heads = head_numbers(graph, [parents, family]) + 1
+        a, a_family = (pseudo_count(graph, names, b.ess) for names in (parents, family))
+        values = [f"{name}={graph.states[name][query[graph.column(name)]]}" for name in parents]
+        seen = b.choices.parent_counts[:, place, 0].tolist()
+        found.append(Count(int(heads[0]), ", ".join(values) or "every row", a, seen))
+        for k, state in enumerate(graph.states[target]):
+            matches = ", ".join([*values, f"{target}={state}"])
+            seen = b.choices.family_counts[:, place, k].tolist()
+            found.append(Count(int(heads[1]), matches, a_family, seen))
+    return found
+
+
+def _listed_beliefs(b: Beliefs) -> list[tuple[str, list[float]]]:
+    """(a listed set, the belief in it for each prompt), and a line for all others."""
+    own = b.in_sets[:, b.listed]
+    lines = [(_set_name(b, place), p) for place, p in zip(b.listed, own.T.tolist(), strict=True)]
+    n_others, rest = len(b.sets) - len(b.listed), (1 - own.sum(axis=1)).clip(0).tolist()
+    return lines + [(plural(n_others, "other set"), rest)] * (n_others > 0)
+
+
+def _verdict(b: Beliefs) -> str:
+    start = (
+        f"The {b.ran.subject} is {b.distance:.1e} from the plain average over parent sets, in "
+        "total variation"
+    )
+    if b.bound is None:
+        return (
+            f"{start}. Its weights were edited, so nothing is proven, and the blocks may not work "
+            "as described."
+        )
+    return f"{start}: {against_bound(b.within_bound, b.bound)}."
+
+
+def _parts(b: Beliefs) -> list[Part]:
+    q, last = b.question, len(b.prompt_sizes) - 1
+    states = q.graph.states[q.target]
+    at = sorted({round(i * last / (MOST_COLUMNS - 1)) for i in range(MOST_COLUMNS)})
+    heads = [
+        [f"{c.head:,}", c.matches, f"{c.pseudo_count:.4g}", f"{c.counts[-1]:,.4f}"]
+        for c in _counts(b)
+    ]
+    scores = [[_set_name(b, p), *(f"{s:,.3f}" for s in b.choices.scores[-1, p])] for p in b.listed]
+    growth = [[name, *(f"{p[i]:.4f}" for i in at)] for name, p in _listed_beliefs(b)]
+    ends = {b.ran.subject: b.answers[-1], "plain average": b.plain[-1], "truth": b.truth}
+    return [
+        f"{_asked(q)}, from {describe_rows(q.rows)} {q.origin}. The weights were written from the "
+        f"states and the order of the variables. They were told no edges. {b.ran.note}",
+        f"1. The prompt. {_about_prompt(b)}",
+        f"2. {_about_heads(b)}",
+        Listing(["head", "counts the rows with", "pseudo-count", "count"], heads, left=2),
+        f"3. {SCORING}",
+        Listing(["parents", *(f"{q.target}={state}" for state in states)], scores),
+        f"4. {AVERAGING} Here is the belief after the first so many rows.",
+        Listing(["parents", *(f"{b.prompt_sizes[i]:,}" for i in at)], growth),
+        answers_side_by_side(q.target, states, ends),
+        _verdict(b),
+    ]
+
+
+def _json(b: Beliefs) -> dict[str, Any]:
+    q = b.question
+    return {
+        "target": q.target,
+        "states": q.graph.states[q.target],
+        "query": {"values": state_by_name(q.graph, q.query)},
+        "rows": len(q.rows),
+        **b.ran.as_json(),
+        "prompt_sizes": b.prompt_sizes,
+        "heads": [count._asdict() for count in _counts(b)],
+        "parent_sets": [
+            {"parents": parents, "beliefs": belief, "scores": scores}
+            for parents, belief, scores in zip(
+                b.sets, b.in_sets.T.tolist(), b.choices.scores[-1].tolist(), strict=True
+            )
+        ],
+        "answers": b.answers.tolist(),
+        "transformer": b.answers[-1].tolist(),
+        "average": b.plain[-1].tolist(),
+        "truth": None if b.truth is None else b.truth.tolist(),
+        "tv_to_average": b.distance,
+        "bound": b.bound,
+        "within_bound": b.within_bound,
+    }
+
+
+def _page(b: Beliefs) -> Page:
+    q = b.question
+    about = f"The prompt is {describe_rows(q.rows)} {q.origin}. {_about_prompt(b)} {b.ran.note}"
+    data = {
+        "texts": {
+            "counting": _about_heads(b),
+            "scoring": SCORING,
+            "averaging": AVERAGING,
+            "question": _asked(q),
+            "verdict": f"With all the rows: {_verdict(b)}",
+        },
+        "subject": b.ran.subject,
+        "states": q.graph.states[q.target],
+        "sizes": b.prompt_sizes,
+        "heads": [count._asdict() for count in _counts(b)],
+        "beliefs": _listed_beliefs(b),
+        "answers": b.answers.tolist(),
+        "plain": b.plain.tolist(),
+        "truth": None if b.truth is None else b.truth.tolist(),
+    }
+    return Page("A transformer that is told no edges", about, __package__, ["page.js"], data)

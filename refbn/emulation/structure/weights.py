@@ -1,0 +1,175 @@
+"""The structure construction: three causal blocks that are told no edges, and average over them.
+
+The set score G_T of bdeu.py is a sum over rows of ln(a_T + the earlier rows that agree on T).
+
+    block  attention                                    feed-forward
+    1      a head for each set T:                       set_score = ln count
+           count = a_T + the earlier rows that agree
+    2      set_score += the earlier rows' set_score     score = set_score at the choice's family
+                                                                - set_score at its parents
+    3      answer = the mean of the choices' states,    none
+           weighted by exp(score)
+
+A choice counts as one more row, so exp(score) is P(the target's column, and this state | parents).
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from refbn import nn
+from refbn.bayes.bdeu import ESS, MAX_PARENTS, pseudo_count, require_ess
+from refbn.bayes.fast_bdeu import count_sets
+from refbn.emulation import circuits
+from refbn.emulation.circuits import (
+    Head,
+    Ladder,
+    add,
+    attention_heads,
+    gelu_feed_forward,
+    match,
+    sum_head,
+)
+from refbn.emulation.prompt import value_meanings
+from refbn.emulation.proof import UNIT_ROUNDOFF, Proof
+from refbn.emulation.structure.tokens import head_sets, stream_layout, token_widths
+from refbn.emulation.transformer import Weights
+from refbn.emulation.wiring import Layout, no_feed_forward, wire
+from refbn.errors import InputError, require_count
+from refbn.nn.layer import Array
+
+MAX_HEADS = 10_000
+HIDDEN = -(2.0**60)  # a score far below any other
+NO_LEAK = 1e-12  # in a set score; with more, the closed form does not hold
+
+
+@dataclass(frozen=True)
+class Structure(Proof):
+    max_parents: int = MAX_PARENTS
+    ess: float = ESS
+
+    def __post_init__(self) -> None:
+        require_count("max_parents", self.max_parents)
+        require_ess(self.ess)
+        object.__setattr__(self, "max_parents", int(self.max_parents))
+        object.__setattr__(self, "ess", float(self.ess))
+
+    @property
+    def negligible(self) -> float:
+        return 0.0
+
+    def stream(self) -> Layout:
+        return stream_layout(self.graph, self.max_parents)
+
+    def ladder(self) -> Ladder:
+        """It spans every count that a head can give."""
+        return Ladder(self._least_pseudo_count() / 2, 2 * (self.max_rows + self.ess))
+
+    def weights(self) -> Weights:
+        if self.prior:
+            raise InputError("the structure construction takes its prior from ess, not from prior")
+        self._require_few_heads()
+        graph, x = self.graph, self.stream()
+        sets = head_sets(graph, self.max_parents)
+        prompt = Layout("prompt", **token_widths(graph, self.max_parents))
+        read_in = wire(
+            prompt,
+            x,
+            *((part, getattr(x, part.name), 1) for part in prompt if part.name in x.slices),
+            # 1 - each of these; the start token leaves other_values at 0, so that it matches all
+            (prompt.values, x.other_values, -1),
+            (prompt.start.repeat(len(x.values)), x.other_values, -1),
+            (prompt.choice, x.no_choice, -1),
+            (prompt.parents, x.other_parents, -1),
+            (prompt.family, x.other_family, -1),
+            bias=[
+                *((part, 1) for part in (x.one, x.other_values, x.no_choice)),
+                *((part, 1) for part in (x.other_parents, x.other_family)),
+                (x.count, [pseudo_count(graph, own, self.ess) for own in sets]),
+            ],
+        )
+
+        variable, _ = value_meanings(graph.sizes)
+        counts = x.count
+
+        def counting_head(number: int, names: tuple[str, ...]) -> Head:
+            own = np.flatnonzero(np.isin(variable, [graph.column(name) for name in names]))
+            agrees = match(x.values[own], x.other_values[own], self.sharpness)
+            return sum_head([agrees], x.one, x.start, values=x.row, into=counts[[number]])
+
+        logarithms = self.ladder().logarithm(x.count, x.set_score, [x.start.repeat(len(sets))])
+        count = nn.Block(
+            attention_heads(x, [counting_head(*each) for each in enumerate(sets)]),
+            gelu_feed_forward(x, ln_count=logarithms),
+        )
+
+        total = sum_head([(HIDDEN, x.one, x.choice)], x.one, x.start, x.set_score, x.set_score)
+        score = nn.Block(
+            attention_heads(x, [total]),
+            gelu_feed_forward(
+                x,
+                family=add(x.set_score, x.score.repeat(len(sets)), off=x.other_family),
+                parents=add(x.set_score, x.score.repeat(len(sets)), -1, off=x.other_parents),
+            ),
+        )
+
+        mean = Head([(1, x.one, x.score), (HIDDEN, x.one, x.no_choice)], x.state, into=x.answer)
+        average = nn.Block(attention_heads(x, [mean]), no_feed_forward(x))
+
+        states = Layout("read-out", states=len(x.answer))
+        return Weights(
+            read_in, (count, score, average), wire(x, states, (x.answer, states.whole, 1))
+        )
+
+    def log_leak_factor(self) -> float:
+        """Whatever epsilon allows, the leak stays small enough for the closed form."""
+        spare = max(self.epsilon / NO_LEAK, 1)
+        return math.log(2 * (self.max_rows + 1) * spare / self._least_pseudo_count())
+
+    def leak(self, n_rows: int) -> float:
+        """The most that rows which differ add to a set score. Each token counts those before it."""
+        pairs = n_rows * (n_rows + 1) / 2
+        return circuits.match_error(self.sharpness, pairs) / self._least_pseudo_count()
+
+    def rounding(self, n_rows: int) -> float:
+        """The most that it can move a set score, in a choice or in the last row."""
+        n_tokens = n_rows + 2 + self._most_choices()
+        in_sum = circuits.sum_error(n_tokens, n_tokens) + UNIT_ROUNDOFF
+        in_logarithm = in_sum + self.ladder().error()
+        counts = self._least_pseudo_count(), n_rows + self.ess
+        largest_logarithm = max(1, *(abs(math.log(count)) for count in counts)) + in_logarithm
+        return (n_rows + 1) * (in_logarithm + (in_sum + 6 * UNIT_ROUNDOFF) * largest_logarithm)
+
+    def bound(self, target: str, n_rows: int, matches: Array) -> Array:
+        """A choice's score is its family's set score less its parents', whose pseudo-count is
+        larger by the number of states."""
+        leaks = self.leak(n_rows) * (1 + 1 / len(self.graph.states[target]))
+        in_scores = circuits.mean_error(leaks + 4 * self.rounding(n_rows))
+        in_softmax = circuits.sum_error(self._most_choices(), 0, circuits.LARGEST_SCORE)
+        return np.full(matches.shape, min(1.0, in_scores + in_softmax))
+
+    def check_epsilon(self) -> None:
+        few, most = (
+            float(self.bound(self.graph.order[-1], n, np.zeros(()))) for n in (1, self.max_rows)
+        )
+        self.notice_epsilon(most, f"for max_rows={self.max_rows:,}, and {few:.1e} for one row")
+
+    def _least_pseudo_count(self) -> float:
+        largest = sorted(self.graph.names, key=lambda name: -len(self.graph.states[name]))
+        return pseudo_count(self.graph, largest[: self.max_parents + 1], self.ess)
+
+    def _most_choices(self) -> int:
+        return count_sets(len(self.graph.names) - 1, self.max_parents) * max(self.graph.sizes)
+
+    def _require_few_heads(self) -> None:
+        n = len(self.graph.names)
+        if (heads := count_sets(n, self.max_parents + 1)) > MAX_HEADS:
+            fitting = [
+                k for k in range(min(self.max_parents, 14)) if count_sets(n, k + 1) <= MAX_HEADS
+            ]
+            raise InputError(
+                f"{n:,} variables with max_parents={self.max_parents} need {heads:,} heads, and "
+                f"the limit is {MAX_HEADS:,}"
+                + (f"; max_parents={fitting[-1]} would do" if fitting else "")
+            )

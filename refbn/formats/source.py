@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import pathlib
 import sys
 import zlib
 from contextlib import ExitStack
@@ -38,6 +39,13 @@ def label(path: Path) -> str:
 
 def short_label(path: Path) -> str:
     return os.path.basename(label(path))
+
+
+def file_inside(folder: pathlib.Path, name: str, named_by: str) -> pathlib.Path:
+    """A name that comes from another file must not lead out of the folder."""
+    if pathlib.Path(name).is_absolute() or ".." in pathlib.Path(name).parts:
+        raise InputError(f"{named_by} {excerpt(name)}, which is outside its folder")
+    return folder / name
 
 
 def read_source(path: Path, limit: int, encoding: str | None = None) -> Source:

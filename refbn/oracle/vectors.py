@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from refbn.errors import InputError, excerpt, listing, located, require_count
+from refbn.errors import InputError, listing, located, require_count
 from refbn.formats import source
 from refbn.formats.archives import read_array
 from refbn.formats.documents import load_document, require_version
 from refbn.formats.output import atomic_folder
-from refbn.formats.source import MEGABYTE, read_source
+from refbn.formats.source import MEGABYTE, file_inside, read_source
 from refbn.nn.layer import Array
 from refbn.oracle.judging import Verdict, compare
 from refbn.oracle.kind import Case, Expected, Kind
@@ -31,6 +31,7 @@ from refbn.pretrained import LanguageModel
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+NAMED_BY = "the manifest names"  # begins the refusal of a file outside the folder
 OTHER_CONVENTIONS = {"preset", "layout", "mask_true", "float_mask", "names", "contiguous"}
 OTHER_CONVENTIONS |= {"lse", "lse_base", "lse_layout", "hidden_nan", "unrounded"}
 
@@ -123,7 +124,7 @@ def judge_vectors(
             name: {
                 key: path
                 for key in expected
-                if (path := _inside(results, f"{name}/{key}.npy")).exists()
+                if (path := file_inside(results, f"{name}/{key}.npy", NAMED_BY)).exists()
             }
             for name, (_, expected) in loaded.items()
         }
@@ -184,7 +185,7 @@ def _with_typical(kind: Kind, case: Case, stored: dict[str, Expected]) -> dict[s
 
 def _load_case(folder: Path, entry: Mapping[str, Any]) -> tuple[Case, dict[str, Expected]]:
     def load(described: Mapping[str, Any]) -> Array:
-        array = read_array(path := _inside(folder, described["file"]))
+        array = read_array(path := file_inside(folder, described["file"], NAMED_BY))
         if list(array.shape) != described["shape"]:
             raise InputError(f"{path}: its shape is {array.shape}, not the manifest's")
         return array
@@ -197,9 +198,3 @@ def _load_case(folder: Path, entry: Mapping[str, Any]) -> tuple[Case, dict[str, 
     return case, {
         name: Expected(load(pair["value"]), load(pair["bound"])) for name, pair in expected
     }
-
-
-def _inside(folder: Path, name: str) -> Path:
-    if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise InputError(f"the manifest names {excerpt(name)}, which is outside its folder")
-    return folder / name

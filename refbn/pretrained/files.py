@@ -8,7 +8,7 @@ from typing import Any
 
 from refbn.errors import InputError, excerpt, located
 from refbn.formats.documents import load_document
-from refbn.formats.source import MEGABYTE, Path, read_source
+from refbn.formats.source import MEGABYTE, Path, file_inside, read_source
 
 WANTED = [
     *("*config.json", "modules.json", "config_sentence_transformers.json", "chat_template.jinja"),
@@ -29,9 +29,7 @@ class Folder:
     path: pathlib.Path
 
     def file(self, name: str) -> pathlib.Path:
-        if pathlib.Path(name).is_absolute() or ".." in pathlib.Path(name).parts:
-            raise InputError(f"it names the file {excerpt(name)}, which is outside its folder")
-        return self.path / name
+        return file_inside(self.path, name, "it names the file")
 
     def has(self, name: str) -> bool:
         return self.file(name).is_file()

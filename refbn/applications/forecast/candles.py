@@ -24,6 +24,7 @@ NAMES = {
 }
 PRICES = ("open", "high", "low", "close")
 BINANCE = ["open time", *PRICES, "volume", *["other"] * 6]
+MAX_CANDLES = 500_000
 DAY = np.timedelta64(1, "D")
 ALONE = (*NAMES["close"], "adjclose", "value")  # headings of a series that has no candles
 EXPECTED = "a header with a date and a close, or Binance's rows without one"
@@ -46,6 +47,12 @@ class Candles:
         return replace(
             self, open=self.close, high=self.close, low=self.close, has_closes_alone=True
         )
+
+    def require_length(self, least: int, reason: str) -> None:
+        if (n := len(self.times)) < least:
+            raise InputError(f"too few rows: {n:,} candles, and {reason} {least:,}")
+        if n > MAX_CANDLES:
+            raise InputError(f"too many rows: {n:,} candles, and the limit is {MAX_CANDLES:,}")
 
     def seconds_apart(self) -> float:
         return float(np.median(np.diff(self.times) / np.timedelta64(1, "s")))

@@ -26,7 +26,7 @@ from refbn.applications.forecast.fitting import (
     linear_autoregression,
     unconditional,
 )
-from refbn.applications.forecast.forecaster import MAX_CANDLES, Columns, Forecaster, dated
+from refbn.applications.forecast.forecaster import Columns, Forecaster, dated
 from refbn.applications.forecast.news import Headlines, news_for, read_headlines, training_words
 from refbn.applications.forecast.options import Options, choose_options
 from refbn.applications.validation import convincing, longest_horizon, split
@@ -58,8 +58,7 @@ class Backtest:
 
     @property
     def forecaster(self) -> Forecaster:
-        if self.options.raw:
-            raise InputError("a model of raw prices is only there to fail, and cannot be kept")
+        self.options.require_keepable()
         c, networks = self.candles, [each.parameters for each in self.transformers]
         series = c.has_closes_alone, c.seconds_apart(), show_time(c.times[self.test.start])
         return Forecaster(networks, self.ranks, self.words, self.options, self.targets(), *series)
@@ -167,7 +166,12 @@ def compare(
     progress: Progress | None = None,
 ) -> Backtest:
     n, horizons = len(candles.times), options.horizons
-    _require_room(n, options)
+    candles.require_length(max(MIN_CANDLES, 2 * options.context), "training and testing need")
+    if horizons[-1] > (most := longest_horizon(n)):
+        raise InputError(
+            f"a horizon of {horizons[-1]:,} is too long: the test period of {n:,} candles "
+            f"can judge at most {most:,}"
+        )
     n_training, truth = split(n)[0], next_values(candles, horizons)
     if "return" not in (kept := varying_targets(truth)):
         raise InputError(
@@ -214,15 +218,3 @@ def compare(
 
 def _lacks(candles: Candles, target: str) -> bool:
     return target == "range" or bool(np.isnan(candles.volume).all())
-
-
-def _require_room(n: int, options: Options) -> None:
-    if n < (least := max(MIN_CANDLES, 2 * options.context)):
-        raise InputError(f"too few rows: {n:,} candles, and training and testing need {least:,}")
-    if n > MAX_CANDLES:
-        raise InputError(f"too many rows: {n:,} candles, and the limit is {MAX_CANDLES:,}")
-    if options.horizons[-1] > (most := longest_horizon(n)):
-        raise InputError(
-            f"a horizon of {options.horizons[-1]:,} is too long: the test period of {n:,} candles "
-            f"can judge at most {most:,}"
-        )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refbn import training
-from refbn.applications.forecast.candles import Candles, Prices, as_candles
+from refbn.applications.forecast.candles import MAX_CANDLES, Candles, Prices, as_candles
 from refbn.applications.forecast.features import (
     N_PRICE,
     N_VOLUME,
@@ -29,7 +29,6 @@ from refbn.formats.tables.times import show_time
 from refbn.nn.layer import Array
 
 KIND = "refbn forecaster"
-MAX_CANDLES = 500_000
 Columns = dict[str, list[Any]]
 
 
@@ -63,10 +62,7 @@ class Forecaster:
 
     def as_in_training(self, candles: Candles) -> Candles:
         """Without what the networks never saw. Candles that lack what they did see are refused."""
-        if (n := len(candles.times)) < (least := self.options.context + max(SPANS)):
-            raise InputError(f"too few rows: {n:,} candles, and this model looks back on {least:,}")
-        if n > MAX_CANDLES:
-            raise InputError(f"too many rows: {n:,} candles, and the limit is {MAX_CANDLES:,}")
+        candles.require_length(self.options.context + max(SPANS), "this model looks back on")
         if candles.has_closes_alone and "range" in self.targets:
             raise InputError("this model was trained with highs and lows, and here there are none")
         if np.isnan(candles.volume).all() and "volume" in self.targets:

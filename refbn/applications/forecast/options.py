@@ -44,6 +44,10 @@ class Options:
         object.__setattr__(self, "horizons", tuple(sorted(set(map(int, horizons)))))
         object.__setattr__(self, "quantiles", tuple(sorted({*map(float, levels), 0.5})))
 
+    def require_keepable(self) -> None:
+        if self.raw:
+            raise InputError("a model of raw prices is only there to fail, and cannot be kept")
+
 
 NAMES = [each.name for each in fields(Options)]
 

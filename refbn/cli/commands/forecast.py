@@ -61,8 +61,8 @@ def run(arguments: Namespace) -> int:
         raise InputError("give both files, as TABLE --news HEADLINES, or neither")
     given = {name: value for name in NAMES if (value := getattr(arguments, name)) is not None}
     chosen = choose_options(**given)
-    if arguments.output and chosen.raw:
-        raise InputError("a model of raw prices is only there to fail, and cannot be kept")
+    if arguments.output:
+        chosen.require_keepable()
     if arguments.model and (not table or chosen != Options() or arguments.output or arguments.day):
         raise InputError("--model is trained already; it needs a TABLE, and takes no setting")
     if table is None:

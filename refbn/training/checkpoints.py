@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, TypeAlias
 
 import numpy as np
 
@@ -23,6 +24,8 @@ KIND = "refbn checkpoint"
 RESERVED = ("format", "kind", "run", "order", "constants")
 # Their "settings" decide every constant of their trees, so their files need not list those.
 SELF_DESCRIBED = ("refbn model", "refbn translator")
+
+Archive: TypeAlias = tuple[dict[str, Any], dict[str, Array]]  # (header, arrays)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,34 +82,43 @@ def load(path: Path, like: Any, *, kind: str = KIND) -> Checkpoint[Any]:
     saved, and its other numbers and names, such as a count of heads, must be the same.
     """
     with located(label(path)):
-        header, arrays = read_archive(path, kind)
-        require_version(header.get("format"), FORMAT)
-        resumable = _is_resumable(header, arrays)
-        about = {key: value for key, value in header.items() if key not in RESERVED}
-        blank: Any = like(about) if callable(like) and not nn.named_arrays(like) else like
-        parameters = _take(arrays, "weights", blank)
-        losses = _take_list(arrays, "losses")
-        adam = None
-        if "adam.mean" in arrays:
-            adam = _take_adam(arrays, Packing(blank), header.get("order"), len(losses))
-        if kind not in SELF_DESCRIBED:
-            _require_constants(header.get("constants"), _constants(blank))
-        validation_losses = _take_list(arrays, "validation_losses")
-        best = _take(arrays, "best", blank) if len(validation_losses) else None
-        if arrays:
-            raise InputError(f"it holds {listing(arrays, 3)}, for which there is no place")
+        return restore(read_archive(path, kind), like, kind)
+
+
+def restore(archive: Archive, like: Any, kind: str) -> Checkpoint[Any]:
+    """What `load` does once the file is read. It empties the archive's arrays."""
+    header, arrays = archive
+    require_version(header.get("format"), FORMAT)
+    resumable = _is_resumable(header, arrays)
+    about = {key: value for key, value in header.items() if key not in RESERVED}
+    blank: Any = like(about) if callable(like) and not nn.named_arrays(like) else like
+    parameters = _take(arrays, "weights", blank)
+    losses = _take_list(arrays, "losses")
+    adam = None
+    if "adam.mean" in arrays:
+        adam = _take_adam(arrays, Packing(blank), header.get("order"), len(losses))
+    if kind not in SELF_DESCRIBED:
+        _require_constants(header.get("constants"), _constants(blank))
+    validation_losses = _take_list(arrays, "validation_losses")
+    best = _take(arrays, "best", blank) if len(validation_losses) else None
+    if arrays:
+        raise InputError(f"it holds {listing(arrays, 3)}, for which there is no place")
     state = State(
         parameters, losses=losses, adam=adam, validation_losses=validation_losses, best=best
     )
     return Checkpoint(state, about, resumable, header.get("run"))
 
 
+def read_unfinished(path: Path, kind: str | None) -> Archive | None:
+    """The file's contents, if it holds an unfinished run of this kind or, for None, of any."""
+    with suppress(InputError):
+        if os.path.isfile(path) and _is_resumable(*(archive := read_archive(path, kind))):
+            return archive
+    return None
+
+
 def is_resumable(path: Path, kind: str | None) -> bool:
-    """Whether the file holds an unfinished run of this kind or, for None, of any."""
-    try:
-        return os.path.isfile(path) and _is_resumable(*read_archive(path, kind))
-    except InputError:
-        return False
+    return read_unfinished(path, kind) is not None
 
 
 def as_json(about: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -15,7 +15,15 @@ from refbn.formats.output import require_writable
 from refbn.formats.source import Path
 from refbn.nn.tree import Tree
 from refbn.progress import Progress
-from refbn.training.checkpoints import KIND, as_json, is_resumable, load, write
+from refbn.training.checkpoints import (
+    KIND,
+    Archive,
+    as_json,
+    is_resumable,
+    read_unfinished,
+    restore,
+    write,
+)
 from refbn.training.early_stopping import EarlyStopping, validated
 from refbn.training.loop import Objective, State, descend
 from refbn.training.recipe import Recipe
@@ -48,11 +56,17 @@ def minimise(
     working = None
     if checkpoint is not None:
         about = as_json(about)
-        working = working_file(checkpoint, kind)
+        working, unfinished = _find_run(checkpoint, kind)
         require_writable(checkpoint)
         require_writable(working)
-        if os.path.exists(working):
-            state = _resumed(working, parameters, about, kind, as_json(run))
+        if unfinished is not None:
+            with located(working):
+                state = _resumed(unfinished, parameters, about, kind, as_json(run))
+            notify(f"going on from step {state.step:,} of {working}")
+        elif os.path.exists(working):
+            raise InputError(
+                f"{working} is in the way: it is not an unfinished run, so move or delete it"
+            )
 
     states = descend(state, objective, recipe, batches=batches, progress=progress)
     if early_stopping is not None:
@@ -81,14 +95,20 @@ def minimise(
 
 def working_file(path: Path, kind: str) -> str:
     """Where an unfinished run goes: the path itself, unless that holds something else."""
+    return _find_run(path, kind)[0]
+
+
+def _find_run(path: Path, kind: str) -> tuple[str, Archive | None]:
+    """(the working file, the unfinished run that it holds)"""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"a checkpoint must be a path, not {excerpt(path)}")
     path = os.fspath(path)
-    if is_resumable(path, kind):
-        return path
+    if unfinished := read_unfinished(path, kind):
+        return path, unfinished
     require_no_run(path)
     part = f"{path}.part"
-    return part if os.path.exists(path) or is_resumable(part, kind) else path
+    unfinished = read_unfinished(part, kind)
+    return (part if unfinished or os.path.exists(path) else path), unfinished
 
 
 def require_no_run(path: Path) -> None:
@@ -96,7 +116,7 @@ def require_no_run(path: Path) -> None:
         raise InputError(f"{path} holds another unfinished run: finish it, or delete it")
 
 
-def _resumed(path: str, like: Tree, about: dict[str, Any], kind: str, run: Any) -> State[Tree]:
+def _resumed(saved: Archive, like: Tree, about: dict[str, Any], kind: str, run: Any) -> State[Tree]:
     def require_same(found: Any, wanted: Any) -> None:
         if differences := "; ".join(_differences("about", found, wanted)):
             raise InputError(
@@ -108,12 +128,8 @@ def _resumed(path: str, like: Tree, about: dict[str, Any], kind: str, run: Any) 
         require_same(dict(sorted(found.items())), dict(sorted(about.items())))
         return like
 
-    if not is_resumable(path, kind):
-        raise InputError(f"{path} is in the way: it is not an unfinished run, so move or delete it")
-    found = load(path, checked_like, kind=kind)
-    with located(path):
-        require_same(found.run or run, run)
-    notify(f"going on from step {found.state.step:,} of {path}")
+    found = restore(saved, checked_like, kind)
+    require_same(found.run or run, run)
     state: State[Tree] = found.state
     return state
 

@@ -1,12 +1,13 @@
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import refbn
 from refbn import InputError, InputNotice, nn, training
-from refbn.training import EarlyStopping, Recipe, minimise, runs
+from refbn.training import EarlyStopping, Recipe, checkpoints, minimise, runs
 from tests.training.test_loop import START, count_up, each_optimiser, noisy_bowl, same, steady
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -73,6 +74,16 @@ def test_a_saved_state_is_for_descend_and_is_not_taken_for_another_run(path):
     assert same(list(training.descend(found.state, noisy_bowl, recipe))[-1], last)
     other = START, noisy_bowl, Recipe(6, 0.3)
     assert same(minimise(*other, checkpoint=path), minimise(*other))
+
+
+@quiet
+@pytest.mark.parametrize("name", ["run.npz", "run.npz.part"])
+def test_resuming_reads_the_unfinished_run_once(path, name):
+    run, unfinished = (START, noisy_bowl, Recipe(4, 0.1)), path.with_name(name)
+    stopped(2, *run, checkpoint=unfinished)
+    with mock.patch.object(checkpoints, "read_archive", wraps=checkpoints.read_archive) as read:
+        minimise(*run, checkpoint=path)
+    read.assert_called_once_with(str(unfinished), checkpoints.KIND)
 
 
 @quiet

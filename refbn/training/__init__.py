@@ -2,10 +2,9 @@
 
 from refbn.training.allocator import keep_freed_memory
 from refbn.training.checkpoints import Checkpoint, load, save
-from refbn.training.early_stopping import EarlyStopping
 from refbn.training.loop import State, descend
 from refbn.training.recipe import Recipe
-from refbn.training.runs import minimise
+from refbn.training.runs import EarlyStopping, minimise
 
 __all__ = [
     "Checkpoint",

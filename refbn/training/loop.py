@@ -17,8 +17,8 @@ from refbn.errors import Diverged, InputError, excerpt, nearest, require_type
 from refbn.nn.layer import Array
 from refbn.nn.tree import Tree
 from refbn.progress import Progress, steps
+from refbn.training.packing import Packing
 from refbn.training.recipe import Recipe
-from refbn.training.vector import Packing
 
 # (parameters, this step's random numbers[, this step's batch]) -> (the loss, its gradient)
 Objective: TypeAlias = Callable[..., tuple[Any, Tree]]

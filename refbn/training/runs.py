@@ -1,16 +1,19 @@
-"""A whole run, which is safe to stop if it has a checkpoint."""
+"""A whole run: it can stop early on a validation loss, and resume from a checkpoint."""
 
 from __future__ import annotations
 
 import json
+import math
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any
 
-from refbn.errors import InputError, excerpt, located, notify, require_type
+import numpy as np
+
+from refbn.errors import InputError, excerpt, located, notify, require_count, require_type
 from refbn.formats.output import require_writable
 from refbn.formats.source import Path
 from refbn.nn.tree import Tree
@@ -24,11 +27,31 @@ from refbn.training.checkpoints import (
     restore,
     write,
 )
-from refbn.training.early_stopping import EarlyStopping, validated
-from refbn.training.loop import Objective, State, descend
+from refbn.training.loop import Objective, State, descend, is_number
 from refbn.training.recipe import Recipe
 
 SAVE_EVERY = 5.0  # seconds: the most work that a kill can lose
+DEFAULT_VALIDATIONS = 20
+
+
+@dataclass(frozen=True)
+class EarlyStopping:
+    """Keep the parameters that did best on data that they were not trained on."""
+
+    validate: Callable[[Any], Any]  # parameters -> a loss
+    _: KW_ONLY
+    every: int | None = None  # steps, counted back from the last; None is a twentieth of the run
+    patience: int | None = None  # stop after this many validations in a row that are not the best
+
+    def __post_init__(self) -> None:
+        if not callable(self.validate):
+            raise InputError(
+                f"validate must be a function of the parameters, not {excerpt(self.validate)}"
+            )
+        for name in "every", "patience":
+            if (value := getattr(self, name)) is not None:
+                require_count(name, value, least=1)
+                object.__setattr__(self, name, int(value))
 
 
 def minimise(
@@ -70,7 +93,7 @@ def minimise(
 
     states = descend(state, objective, recipe, batches=batches, progress=progress)
     if early_stopping is not None:
-        states = validated(state, states, recipe.steps, early_stopping)
+        states = _validated(state, states, recipe.steps, early_stopping)
     saved = time.monotonic()
     try:
         for state in states:
@@ -91,6 +114,29 @@ def minimise(
             with suppress(FileNotFoundError):
                 os.remove(working)
     return state
+
+
+def _validated(
+    start: State[Tree], states: Iterator[State[Tree]], n_steps: int, rule: EarlyStopping
+) -> Iterator[State[Tree]]:
+    """The states with their validation losses and their best parameters, until patience runs out.
+
+    Of equal losses the later parameters are kept, but only a lower loss renews the patience.
+    """
+    every = rule.every or max(1, n_steps // DEFAULT_VALIDATIONS)
+    best, losses = start.best, start.validation_losses
+    while not (len(losses) and len(losses) - 1 - losses.argmin() >= (rule.patience or math.inf)):
+        if (state := next(states, None)) is None:
+            return
+        if (n_steps - state.step) % every == 0:
+            loss = rule.validate(state.parameters)
+            if not is_number(loss) or math.isnan(loss):
+                raise InputError(
+                    f"at step {state.step:,}, validate gave {excerpt(loss)}, not a number"
+                )
+            best = state.parameters if loss <= losses.min(initial=np.inf) else best
+            losses = np.append(losses, float(loss))
+        yield replace(state, best=best, validation_losses=losses)
 
 
 def working_file(path: Path, kind: str) -> str:

@@ -11,7 +11,7 @@ from scipy import sparse, special
 
 import refbn
 from refbn import InputError, InputNotice, nn
-from refbn.training.vector import dense
+from refbn.nn.tree import dense
 from tests.emulation.generators import edited_constructions
 from tests.emulation.test_constructions import cases
 from tests.strategies import datasets

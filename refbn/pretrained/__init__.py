@@ -2,9 +2,8 @@
 
 from refbn.pretrained.loading import load
 from refbn.pretrained.model import AttentionMaps, LanguageModel
-from refbn.pretrained.sentences import embed
-from refbn.pretrained.understanding import Answer, answer, entail
-from refbn.pretrained.writing import complete, summarise
+from refbn.pretrained.sentence_vectors import embed
+from refbn.pretrained.tasks import Answer, answer, complete, entail, summarise
 
 __all__ = [
     "Answer",

@@ -1,6 +1,5 @@
-"""A file of settings that knows which of its keys were read, so that none is dropped in silence."""
+"""A model's settings in refbn's terms: counts, flags, activations, and the kind of its head."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +15,26 @@ ACTIVATIONS = {
 }
 
 
+class Head:
+    """The kinds of head: what a model's logits are about."""
+
+    NONE = "none"
+    VOCABULARY = "vocabulary"  # the next token or, in an encoder, this one
+    SEQUENCE = "sequence"  # a label for the whole text
+    TOKEN = "token"  # a label for each token
+    SPAN = "span"  # whether an answer starts at each token, and whether it ends there
+
+
+CLASSIFIERS = {
+    "ForSequenceClassification": Head.SEQUENCE,
+    "ForTokenClassification": Head.TOKEN,
+    "ForQuestionAnswering": Head.SPAN,
+}
+
+
 class Config:
+    """A file of settings that knows which keys were read, so that none is dropped in silence."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
         self._read: set[str] = set()
@@ -30,7 +48,7 @@ class Config:
         return int(value)
 
     def number(self, key: str, default: float | None, least: float = 0.0) -> float:
-        require_number(key, value := self.get(key, default), least, math.inf)
+        require_number(key, value := self.get(key, default), least)
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:
@@ -52,6 +70,18 @@ class Config:
         for each in listed:
             require_count(key, each)
         return list(map(int, listed))
+
+    def labels(self, head: str) -> list[str]:
+        if head == Head.SPAN:
+            return ["start", "end"]
+        if head not in (Head.SEQUENCE, Head.TOKEN):
+            return []
+        n = self.count("num_labels", self.get("_num_labels", 2))
+        named = self.get("id2label", {str(i): f"LABEL_{i}" for i in range(n)})
+        is_named = isinstance(named, dict) and named
+        if not is_named or set(named) != set(map(str, range(len(named)))):
+            raise InputError("id2label must name the labels 0, 1 and so on")
+        return [str(named[str(i)]) for i in range(len(named))]
 
     def unread(self, harmless: str) -> list[str]:
         """The keys that were neither read nor match this pattern."""

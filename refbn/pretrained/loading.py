@@ -6,7 +6,6 @@ import numpy as np
 
 from refbn.errors import InputError, excerpt, listing, located, notify
 from refbn.formats.source import Path
-from refbn.pretrained import heads
 from refbn.pretrained.config import Config
 from refbn.pretrained.families import FAMILIES
 from refbn.pretrained.files import find
@@ -62,7 +61,7 @@ def load(source: Path, *, dtype: Any = "float64") -> LanguageModel:
         tensors = Tensors(folder, family.PREFIX, np.dtype(kind))
         weights, max_length = family.build(config, tensors, head)
         tensors.require_used(family.UNNEEDED)
-        labels = tuple(heads.labels(config, head))
+        labels = tuple(config.labels(head))
         if unknown := config.unread(HARMLESS):
             notify(f"in config.json, {listing(unknown)} means nothing to {name}, and has no effect")
     return LanguageModel(

@@ -16,10 +16,9 @@ from refbn.nn.dtypes import as_array
 from refbn.nn.embedding import as_ids
 from refbn.nn.layer import Array, Mask
 from refbn.nn.transformer import final_states, read_out
-from refbn.pretrained import heads
-from refbn.pretrained.config import Config
+from refbn.pretrained.config import Config, Head
 from refbn.pretrained.files import Folder
-from refbn.pretrained.tokens import Tokeniser, read_tokeniser
+from refbn.pretrained.tokeniser import Tokeniser, read_tokeniser
 
 BART_TOKENS = {"bos": 0, "pad": 1, "eos": 2, "decoder_start": 2}
 
@@ -95,10 +94,10 @@ class LanguageModel:
         decoder_ids: ArrayLike | None = None,
     ) -> Array:
         """-> (batch, length, vocabulary or labels), or (batch, labels) for a whole text's label"""
-        if self.head == heads.NONE:
+        if self.head == Head.NONE:
             raise InputError(f"{self.name} has no head, and so no logits; use hidden_states")
         y = self.last_state(ids, valid, segments, decoder_ids)
-        if self.head == heads.SEQUENCE:
+        if self.head == Head.SEQUENCE:
             y = y[np.arange(len(y)), self._summing_up(np.asarray(ids), valid)]
         return read_out(self.weights, y)[0]
 

@@ -5,16 +5,15 @@ from functools import partial
 from typing import Any
 
 from refbn import nn
-from refbn.pretrained import heads
-from refbn.pretrained.config import Config
+from refbn.pretrained.config import Config, Head
 from refbn.pretrained.tensors import Tensors
 
 PREFIX = "model"
 HEADS = {
-    "ForConditionalGeneration": heads.VOCABULARY,
-    "Model": heads.VOCABULARY,
-    "ForSequenceClassification": heads.SEQUENCE,
-    "ForQuestionAnswering": heads.SPAN,
+    "ForConditionalGeneration": Head.VOCABULARY,
+    "Model": Head.VOCABULARY,
+    "ForSequenceClassification": Head.SEQUENCE,
+    "ForQuestionAnswering": Head.SPAN,
 }
 UNNEEDED = r"(en|de)coder\.version"
 EPSILON, OFFSET = 1e-5, 2  # its configuration has no key for them
@@ -57,10 +56,10 @@ def build(c: Config, t: Tensors, head: str) -> tuple[nn.Transformer, int]:
     names = "shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head"
     embedding = t.tied([f"{name}.weight" for name in names], size, width)
     top: dict[str, Any] = {}
-    if head == heads.SEQUENCE:
+    if head == Head.SEQUENCE:
         top["before_output"] = nn.Dense(t.linear("classification_head.dense", width, width), "tanh")
-        top["output"] = t.linear("classification_head.out_proj", width, len(heads.labels(c, head)))
-    elif head == heads.SPAN:
+        top["output"] = t.linear("classification_head.out_proj", width, len(c.labels(head)))
+    elif head == Head.SPAN:
         top["output"] = t.linear("qa_outputs", width, 2)
     elif t.has("final_logits_bias"):  # a buffer of zeros, unless it was set by hand
         top["output_bias"] = t.take("final_logits_bias", 1, size)[0]

@@ -3,12 +3,11 @@
 from typing import Any
 
 from refbn import nn
-from refbn.pretrained import heads
-from refbn.pretrained.config import Config
+from refbn.pretrained.config import CLASSIFIERS, Config, Head
 from refbn.pretrained.tensors import Tensors
 
 PREFIX = "distilbert"
-HEADS = {"Model": heads.NONE, "ForMaskedLM": heads.VOCABULARY, **heads.CLASSIFIERS}
+HEADS = {"Model": Head.NONE, "ForMaskedLM": Head.VOCABULARY, **CLASSIFIERS}
 UNNEEDED = r"embeddings\.position_ids"
 EPSILON = 1e-12  # its configuration has no key for it
 
@@ -37,17 +36,17 @@ def build(c: Config, t: Tensors, head: str) -> tuple[nn.Transformer, int]:
     names = ["embeddings.word_embeddings.weight", *["vocab_projector.weight"] * is_tied]
     embedding = t.tied(names, size, width)
     top: dict[str, Any] = {}
-    if head == heads.VOCABULARY:
+    if head == Head.VOCABULARY:
         norm = t.layer_norm("vocab_layer_norm", width, EPSILON)
         top["before_output"] = nn.Dense(t.linear("vocab_transform", width, width), activation, norm)
         if is_tied:
             top["output_bias"] = t.take("vocab_projector.bias", size)
         else:
             top["output"] = t.linear("vocab_projector", width, size)
-    elif head != heads.NONE:
-        name = "qa_outputs" if head == heads.SPAN else "classifier"
-        top["output"] = t.linear(name, width, len(heads.labels(c, head)))
-    if head == heads.SEQUENCE:
+    elif head != Head.NONE:
+        name = "qa_outputs" if head == Head.SPAN else "classifier"
+        top["output"] = t.linear(name, width, len(c.labels(head)))
+    if head == Head.SEQUENCE:
         top["before_output"] = nn.Dense(t.linear("pre_classifier", width, width), "relu")
     return nn.Transformer(
         embedding,

@@ -5,12 +5,11 @@ import math
 import numpy as np
 
 from refbn import nn
-from refbn.pretrained import heads
-from refbn.pretrained.config import Config
+from refbn.pretrained.config import CLASSIFIERS, Config, Head
 from refbn.pretrained.tensors import Tensors, require_heads
 
 PREFIX = "transformer"
-HEADS = {"LMHeadModel": heads.VOCABULARY, "Model": heads.VOCABULARY, **heads.CLASSIFIERS}
+HEADS = {"LMHeadModel": Head.VOCABULARY, "Model": Head.VOCABULARY, **CLASSIFIERS}
 UNNEEDED = r"h\.\d+\.attn\.(masked_)?bias"  # the causal mask
 
 
@@ -47,11 +46,11 @@ def build(c: Config, t: Tensors, head: str) -> tuple[nn.Transformer, int]:
     is_tied = c.flag("tie_word_embeddings", True)
     embedding = t.tied(["wte.weight", *["lm_head.weight"] * is_tied], size, width)
     blocks = tuple(map(read_block, range(c.count("n_layer", 12))))
-    if head == heads.VOCABULARY:
+    if head == Head.VOCABULARY:
         output = None if is_tied else t.linear("lm_head", width, size, bias=False)
     else:
-        name = {heads.SEQUENCE: "score", heads.TOKEN: "classifier", heads.SPAN: "qa_outputs"}[head]
-        output = t.linear(name, width, len(heads.labels(c, head)), bias=head != heads.SEQUENCE)
+        name = {Head.SEQUENCE: "score", Head.TOKEN: "classifier", Head.SPAN: "qa_outputs"}[head]
+        output = t.linear(name, width, len(c.labels(head)), bias=head != Head.SEQUENCE)
     return nn.Transformer(
         embedding,
         nn.Stack(blocks, t.layer_norm("ln_f", width, epsilon)),

@@ -5,16 +5,15 @@ import numpy as np
 from refbn import nn
 from refbn.errors import InputError, listing
 from refbn.nn.positions import angles
-from refbn.pretrained import heads
-from refbn.pretrained.config import Config
+from refbn.pretrained.config import Config, Head
 from refbn.pretrained.tensors import Tensors, require_heads
 
 PREFIX = "model"
 HEADS = {
-    "ForCausalLM": heads.VOCABULARY,
-    "Model": heads.NONE,
-    "ForSequenceClassification": heads.SEQUENCE,
-    "ForTokenClassification": heads.TOKEN,
+    "ForCausalLM": Head.VOCABULARY,
+    "Model": Head.NONE,
+    "ForSequenceClassification": Head.SEQUENCE,
+    "ForTokenClassification": Head.TOKEN,
 }
 UNNEEDED = r".*rotary_emb\.inv_freq"
 
@@ -52,10 +51,10 @@ def build(c: Config, t: Tensors, head: str) -> tuple[nn.Transformer, int]:
     decoder = nn.Stack(
         tuple(map(read_block, range(c.count("num_hidden_layers", 32)))), norm("norm")
     )
-    if head == heads.VOCABULARY and not is_tied:
+    if head == Head.VOCABULARY and not is_tied:
         output = t.linear("lm_head", width, size, bias=False)
-    elif labels := heads.labels(c, head):
-        output = t.linear("score", width, len(labels), bias=head == heads.TOKEN)
+    elif labels := c.labels(head):
+        output = t.linear("score", width, len(labels), bias=head == Head.TOKEN)
     return nn.Transformer(
         embedding, decoder, output=output, positions="rotary", rotary=rotary
     ), length

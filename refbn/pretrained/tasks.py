@@ -1,4 +1,4 @@
-"""Tasks in which the model reads two texts, and points or labels."""
+"""Tasks on text: the model continues or summarises one, or reads two and labels or points."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,11 @@ import numpy as np
 
 from refbn import nn
 from refbn.errors import InputError, listing, notify, require_count, require_type
-from refbn.pretrained import heads
+from refbn.pretrained.config import Head
+from refbn.pretrained.generation import generate
 from refbn.pretrained.model import LanguageModel
 from refbn.progress import Progress, steps
+from refbn.randomness import Seed
 
 ANSWER_TOKENS = 30
 
@@ -20,9 +22,47 @@ class Answer(NamedTuple):
     probability: float  # of its first token times that of its last, in the window that holds it
 
 
+def complete(
+    lm: LanguageModel,
+    text: str,
+    *,
+    rng: Seed = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> str:
+    """What follows the text. The settings override the model's own."""
+    if require_type(lm, LanguageModel).head != Head.VOCABULARY or lm.weights.encoder:
+        raise InputError(f"{lm.name} does not continue text; a GPT-2 or a Llama does")
+    ids, config = lm.encode(text), lm.folder.document("tokenizer_config.json")
+    is_for_chat = "chat_template" in config or lm.folder.has("chat_template.jinja")
+    if is_for_chat and lm.tokeniser.decode(ids) == text:  # it has no special token
+        notify(
+            "the text is continued as it stands: this model's chat template is a program, and is "
+            "not run. For a chat, write its markers in the text"
+        )
+    return lm.tokeniser.continuation(ids, generate(lm, ids, settings, rng, progress))
+
+
+def summarise(
+    lm: LanguageModel,
+    text: str,
+    *,
+    rng: Seed = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> str:
+    """What an encoder-decoder writes for the text. The settings override the model's own."""
+    if require_type(lm, LanguageModel).head != Head.VOCABULARY or not lm.has_both_stacks:
+        raise InputError(f"{lm.name} does not summarise; a BART for conditional generation does")
+    ids = lm.tokeniser.fitted(lm.max_length, text).ids
+    if not text.strip():
+        raise InputError("there is no text to summarise")
+    return lm.tokeniser.decode(generate(lm, ids, settings, rng, progress)).strip()
+
+
 def entail(lm: LanguageModel, premise: str, hypothesis: str) -> dict[str, float]:
     """The probability of each of the model's labels."""
-    if require_type(lm, LanguageModel).head != heads.SEQUENCE or len(set(lm.labels)) < 2:
+    if require_type(lm, LanguageModel).head != Head.SEQUENCE or len(set(lm.labels)) < 2:
         raise InputError(f"{lm.name} does not label pairs of texts; a model trained on MNLI does")
     if (kind := lm.config.get("problem_type")) not in (None, "single_label_classification"):
         raise InputError(f"{lm.name} has problem_type = {kind!r}, so its labels are no choice")
@@ -45,7 +85,7 @@ def answer(
 
     A context that is too long is read in windows, which overlap by a quarter.
     """
-    if require_type(lm, LanguageModel).head != heads.SPAN:
+    if require_type(lm, LanguageModel).head != Head.SPAN:
         raise InputError(f"{lm.name} does not answer questions; a model trained on SQuAD does")
     require_count("max_tokens", max_tokens, least=1)
     asked, read = (lm.tokeniser.encode(text, special=False) for text in (question, context))

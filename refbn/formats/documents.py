@@ -13,9 +13,8 @@ def load_document(text: str) -> dict[str, Any]:
     """A JSON object. A repeated key is refused, since JSON readers silently keep the last."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if repeated := [
-            key for key, times in Counter(key for key, _ in pairs).items() if times > 1
-        ]:
+        times = Counter(key for key, _ in pairs)
+        if repeated := [key for key in times if times[key] > 1]:
             raise InputError(f"{listing(repeated)} is given more than once")
         return dict(pairs)
 

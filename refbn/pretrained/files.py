@@ -54,9 +54,8 @@ def find(source: Path, *, config_only: bool = False) -> Folder:
     hub, errors = library("huggingface_hub"), library("huggingface_hub.errors")
     try:
         if config_only:
-            return Folder(
-                pathlib.Path(hub.hf_hub_download(os.fspath(source), "config.json")).parent
-            )
+            config = hub.hf_hub_download(os.fspath(source), "config.json")
+            return Folder(pathlib.Path(config).parent)
         return Folder(pathlib.Path(hub.snapshot_download(os.fspath(source), allow_patterns=WANTED)))
     except errors.HFValidationError:
         cause = "no such folder, and a name on the hub looks like distilbert/distilgpt2"

@@ -68,9 +68,8 @@ class LanguageModel:
     def decode(self, ids: ArrayLike) -> str:
         if not np.size(ids):
             return ""
-        return self.tokeniser.decode(
-            self._checked("ids", np.asarray(ids)[None], np.inf)[0].tolist()
-        )
+        (checked,) = self._checked("ids", np.asarray(ids)[None], np.inf)
+        return self.tokeniser.decode(checked.tolist())
 
     def hidden_states(
         self,

@@ -55,9 +55,8 @@ def embed(
     order = np.argsort(list(map(len, encoded)))  # so that a batch needs little padding
     for start in steps(range(0, len(order), BATCH), progress):
         batch = order[start : start + BATCH]
-        for i, x in zip(
-            batch, lm.last_state(**lm.padded([encoded[i] for i in batch])), strict=True
-        ):
+        states = lm.last_state(**lm.padded([encoded[i] for i in batch]))
+        for i, x in zip(batch, states, strict=True):
             vectors[i] = np.concatenate([POOLS[mode](x[: len(encoded[i])]) for mode in how.modes])
     if how.normalises:
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)

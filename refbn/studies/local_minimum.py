@@ -31,9 +31,9 @@ def initial(tied: bool, norm: str | None, rng: np.random.Generator) -> Parameter
     def small(array: Array) -> Array:
         return rng.normal(0, SCALE, array.shape) if array.ndim == 2 else array
 
-    shapes = {"e": (1, WIDTH), "places": (LENGTH, WIDTH), "b": (1,)} | (
-        {} if tied else {"a": (1, WIDTH)}
-    )
+    shapes = {"e": (1, WIDTH), "places": (LENGTH, WIDTH), "b": (1,)}
+    if not tied:
+        shapes["a"] = (1, WIDTH)
     p = {name: np.zeros(shape) for name, shape in shapes.items()}
     return nn.map_arrays(small, {**p, "stack": nn.init_stack(WIDTH, 1, 1, norm=norm, rng=rng)})
 

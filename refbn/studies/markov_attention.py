@@ -70,12 +70,10 @@ def identify(groups: list[list[int]], n_steps: int, seed: int) -> tuple[Array, f
 
     def objective(w: Array, rng: np.random.Generator) -> tuple[float, Array]:
         (predicted, backward), wanted = batch(w, rng)
-        predicted = np.where(
-            wanted > 0, predicted, 1
-        )  # a token that is not in the prompt adds nothing
-        return -(wanted * np.log(predicted)).sum() / len(predicted), backward(
-            -wanted / predicted / len(predicted)
-        )
+        # A token that is not in the prompt adds nothing.
+        predicted = np.where(wanted > 0, predicted, 1)
+        loss = -(wanted * np.log(predicted)).sum() / len(predicted)
+        return loss, backward(-wanted / predicted / len(predicted))
 
     start = np.zeros((tokens.embedding.shape[1],) * 2)
     w = minimise(start, objective, Recipe(n_steps, 0.05, seed=seed)).parameters

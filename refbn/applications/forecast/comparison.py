@@ -123,10 +123,8 @@ class Backtest:
         """What the forecast made at this row attended to, the most first."""
         if (news := self.transformers[0].news) is None:
             return []
-        weights = np.mean(
-            [each.attention(np.array([row]))[1] for each in self.transformers], axis=0
-        )
-        pairs = zip(weights[0].tolist(), news.visible[row], strict=True)
+        weights = [each.attention(np.array([row]))[1][0] for each in self.transformers]
+        pairs = zip(np.mean(weights, axis=0).tolist(), news.visible[row], strict=True)
         return sorted(((weight, news.texts[i]) for weight, i in pairs if i >= 0), reverse=True)
 
     def __repr__(self) -> str:
@@ -178,10 +176,8 @@ def compare(
             "the close never changes, or always by the same factor, in the training period or in "
             "the test period"
         )
-    if "volume" in kept and np.isnan(candles.volume).any():
-        notify(
-            f"{np.isnan(candles.volume).sum():,} candles have no volume, so it is not scored there"
-        )
+    if "volume" in kept and (n_unknown := np.isnan(candles.volume).sum()):
+        notify(f"{n_unknown:,} candles have no volume, so it is not scored there")
     for target in TARGETS:
         if target not in kept and not (candles.has_closes_alone and _lacks(candles, target)):
             notify(

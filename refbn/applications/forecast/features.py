@@ -31,10 +31,10 @@ class Encoding:
 def next_values(c: Candles, horizons: Sequence[int] = (1,)) -> Array:
     """h candles on: the log return since, that candle's ln(high / low), and the change in
     log1p(volume) since.  -> (N, C), NaN past the end"""
-    later = _ahead(
-        np.column_stack([np.log(c.close), np.log(c.high / c.low), np.log1p(c.volume)]), horizons
-    )
-    now = np.column_stack([np.log(c.close), np.zeros(len(c.close)), np.log1p(c.volume)])
+    log_close = np.log(c.close)
+    log_volume = np.log1p(c.volume)
+    later = _ahead(np.column_stack([log_close, np.log(c.high / c.low), log_volume]), horizons)
+    now = np.column_stack([log_close, np.zeros(len(log_close)), log_volume])
     return np.asarray(later - np.tile(now, len(horizons)))
 
 

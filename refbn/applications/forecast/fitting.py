@@ -30,9 +30,8 @@ class Fitted:
         """The model's output for these rows. Stretches overlap, and each gives its last quarter."""
         context, n = self.options.context, len(self.data.price)
         kept, attend = max(1, context // 4), causal(self.options.window)
-        rows = (np.arange(start, stop, kept)[:, None] + np.arange(kept - context, kept)).clip(
-            0, n - 1
-        )
+        firsts_kept = np.arange(start, stop, kept)[:, None]
+        rows = (firsts_kept + np.arange(kept - context, kept)).clip(0, n - 1)
         batches = np.array_split(rows, -(-rows.size // (4 * TOKENS)))
         parts = [
             forward(self.parameters, self.data, self.news, b, attend)[0] for b in batches if len(b)
@@ -90,9 +89,8 @@ def fit_network(
 def _initial(data: Encoding, news: News | None, options: Options, lstm: bool) -> Parameters:
     widths = [each.shape[1] for each in (data.price, data.volume, data.wanted)]
     n_words = None if news is None else news.bags.shape[1]
-    return initial(
-        widths, options.quantiles, n_words, lstm, np.random.default_rng([options.seed, 0])
-    )
+    rng = np.random.default_rng([options.seed, 0])
+    return initial(widths, options.quantiles, n_words, lstm, rng)
 
 
 def averaged(networks: list[Fitted]) -> Array:
@@ -101,10 +99,8 @@ def averaged(networks: list[Fitted]) -> Array:
     Sorting keeps the quantiles from crossing, and never raises the pinball loss.
     """
     data = networks[0].data
-    predicted = np.mean(
-        [each.predict(0, len(data.price)) for each in networks], axis=0, dtype=np.float64
-    )
-    return data.decode(np.sort(predicted))
+    predicted = [each.predict(0, len(data.price)) for each in networks]
+    return data.decode(np.sort(np.mean(predicted, axis=0, dtype=np.float64)))
 
 
 def linear_autoregression(data: Encoding, quantiles: Sequence[float]) -> Array:

@@ -23,9 +23,7 @@ class Parameters:
     core: nn.Stack | nn.LSTM
     out: nn.Linear
     words: Array | None = None  # (words, D)
-    cross: nn.MultiHead | None = (
-        None  # to the headlines; one head, so that its attention can be read
-    )
+    cross: nn.MultiHead | None = None  # to the headlines; one head, so its attention can be read
 
 
 def initial(

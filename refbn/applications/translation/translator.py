@@ -21,8 +21,9 @@ LIMITS = {
     "width": (HEADS, 512),
     "blocks": (1, 8),
     "epochs": (1, 10_000),
+    "batch": (1, 20_000),
+    "seed": (0, 2**63),
 }
-LIMITS |= {"batch": (1, 20_000), "seed": (0, 2**63)}
 
 
 @dataclass(frozen=True)

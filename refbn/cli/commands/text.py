@@ -128,9 +128,8 @@ def _write(lm: LanguageModel, texts: list[str], arguments: Namespace) -> Result:
 
 def _entail(lm: LanguageModel, texts: list[str], _: Namespace) -> Result:
     found = pretrained.entail(lm, *texts)
-    return {"label": max(found, key=found.__getitem__), "probabilities": found}, report.labels(
-        found
-    )
+    likeliest = max(found, key=found.__getitem__)
+    return {"label": likeliest, "probabilities": found}, report.labels(found)
 
 
 def _answer(lm: LanguageModel, texts: list[str], _: Namespace) -> Result:

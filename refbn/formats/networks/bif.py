@@ -112,9 +112,8 @@ def format_bif(network: Network) -> Iterator[str]:
     graph = network.graph
     states = {name: [_word(state) for state in graph.states[name]] for name in graph.names}
     labels = (s for each in graph.states.values() for s in each if not re.fullmatch("-?[0-9]+", s))
-    if odd := {
-        n: 0 for n in (*graph.names, *labels) if _word(n) != n or not _PORTABLE.fullmatch(n)
-    }:
+    names = dict.fromkeys([*graph.names, *labels])
+    if odd := [name for name in names if _word(name) != name or not _PORTABLE.fullmatch(name)]:
         notify(f"refbn reads this BIF back, but pyAgrum or pgmpy will not read {listing(odd)}")
     yield "network unknown {\n}\n"
     for name, own in states.items():

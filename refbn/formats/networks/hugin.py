@@ -134,9 +134,8 @@ def _table(name: str, data: str | None, graph: Graph) -> Table:
 def _group_sizes(data: str) -> set[int]:
     """How many numbers the pairs of brackets hold."""
     sizes, starts, count = set(), [], 0
-    for piece in re.finditer(
-        r"([^()]*+)([()])", data.replace(",", " ")[: max(map(data.rfind, "()")) + 1]
-    ):
+    to_last_bracket = data.replace(",", " ")[: max(map(data.rfind, "()")) + 1]
+    for piece in re.finditer(r"([^()]*+)([()])", to_last_bracket):
         count += len(piece[1].split())
         if piece[2] == "(":
             starts.append(count)

@@ -74,11 +74,8 @@ def parse_xml(text: str) -> Element:
         # Standalone makes an undefined entity an error. Otherwise it would be dropped in silence.
         parser.Parse('<?xml version="1.0" standalone="yes"?>' + _REPAIRS.sub(_repair, text), True)
     except expat.ExpatError as error:
-        cause = (
-            "it is cut short"
-            if len(path) > 1 and error.code == 3
-            else expat.ErrorString(error.code)
-        )
+        is_cut_short = len(path) > 1 and error.code == 3
+        cause = "it is cut short" if is_cut_short else expat.ErrorString(error.code)
         raise InputError(f"line {error.lineno}: invalid XML: {cause}") from None
     return path[0].children[0]
 

@@ -21,10 +21,8 @@ EPSILON, OFFSET = 1e-5, 2  # its configuration has no key for them
 
 def build(c: Config, t: Tensors, head: str) -> tuple[nn.Transformer, int]:
     width, size = c.count("d_model", 1024), c.count("vocab_size", 50265)
-    length, activation = (
-        c.count("max_position_embeddings", 1024),
-        c.activation("activation_function", "gelu"),
-    )
+    length = c.count("max_position_embeddings", 1024)
+    activation = c.activation("activation_function", "gelu")
     for key in (
         "normalize_before",
         "add_final_layer_norm",

@@ -13,11 +13,9 @@ EPSILON = 1e-12  # its configuration has no key for it
 
 
 def build(c: Config, t: Tensors, head: str) -> tuple[nn.Transformer, int]:
-    width, n_heads, hidden = (
-        c.count("dim", 768),
-        c.count("n_heads", 12),
-        c.count("hidden_dim", 3072),
-    )
+    width = c.count("dim", 768)
+    n_heads = c.count("n_heads", 12)
+    hidden = c.count("hidden_dim", 3072)
     size, length = c.count("vocab_size", 30522), c.count("max_position_embeddings", 512)
     activation = c.activation("activation", "gelu")
     c.flag("sinusoidal_pos_embds", False)  # either way, the checkpoint holds the table

@@ -32,10 +32,8 @@ def build(c: Config, t: Tensors, head: str) -> tuple[nn.Transformer, int]:
         q, k, v = (
             nn.Linear(g * w, g * b) for g, w, b in zip((gain, 1, 1), weights, biases, strict=True)
         )
-        up, down = (
-            linear(f"h.{i}.mlp.c_fc", width, hidden),
-            linear(f"h.{i}.mlp.c_proj", hidden, width),
-        )
+        up = linear(f"h.{i}.mlp.c_fc", width, hidden)
+        down = linear(f"h.{i}.mlp.c_proj", hidden, width)
         return nn.Block(
             nn.MultiHead(q, k, v, linear(f"h.{i}.attn.c_proj", width, width), n_heads),
             nn.FeedForward(up, down, activation),

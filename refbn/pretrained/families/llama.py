@@ -20,10 +20,8 @@ UNNEEDED = r".*rotary_emb\.inv_freq"
 
 def build(c: Config, t: Tensors, head: str) -> tuple[nn.Transformer, int]:
     width, n_heads = c.count("hidden_size", 4096), c.count("num_attention_heads", 32)
-    n_key_heads, per_head = (
-        c.count("num_key_value_heads", n_heads),
-        c.count("head_dim", width // n_heads),
-    )
+    n_key_heads = c.count("num_key_value_heads", n_heads)
+    per_head = c.count("head_dim", width // n_heads)
     hidden, size = c.count("intermediate_size", 11008), c.count("vocab_size", 32000)
     length, rotary = c.count("max_position_embeddings", 2048), _rotary(c, per_head)
     activation = c.activation("hidden_act", "silu")

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from refbn.applications.translation import fitting
 from refbn.applications.translation.bleu import bleu
-from refbn.applications.translation.checkpoints import load_translator, save_translator
 from refbn.applications.translation.corpus import planted_corpus
+from refbn.applications.translation.translator import load_translator, save_translator
 from refbn.applications.translation.vocabulary import learn_vocabulary, words_of
 from tests.archives import members
 

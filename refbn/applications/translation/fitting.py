@@ -9,14 +9,16 @@ from collections.abc import Iterable
 import numpy as np
 
 from refbn import nn
-from refbn.applications.translation.checkpoints import KIND, about_translator, save_translator
 from refbn.applications.translation.corpus import Corpus, as_pairs
 from refbn.applications.translation.translator import (
+    KIND,
     LIMITS,
     MAX_PIECES,
     Settings,
     Translator,
+    about_translator,
     initial,
+    save_translator,
 )
 from refbn.applications.translation.vocabulary import END, PAD, START, Vocabulary, learn_vocabulary
 from refbn.errors import InputError, nearest, notify

@@ -1,18 +1,20 @@
-"""The encoder-decoder, and translation with beam search."""
+"""The encoder-decoder: its settings, translation with beam search, and its checkpoint."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
-from refbn import nn
+from refbn import nn, training
 from refbn.applications.translation.corpus import as_sentences
 from refbn.applications.translation.vocabulary import END, START, Vocabulary
-from refbn.errors import InputError, require_count
+from refbn.errors import InputError, listing, notify, require_count, require_type
+from refbn.formats.source import Path, label
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps
 
+KIND = "refbn translator"
 MAX_PIECES = 200  # in a sentence
 HEADS, MAX_BEAM = 4, 100
 # name: (least, most)
@@ -85,3 +87,45 @@ def initial(n_pieces: int, settings: Settings) -> nn.Transformer:
         n_pieces, width, blocks, HEADS, encoder_blocks=blocks, hidden=2 * width, rng=rng
     )
     return nn.as_dtype(p, np.float32)
+
+
+def save_translator(translator: Translator, path: Path) -> None:
+    require_type(translator, Translator)
+    about = about_translator(translator.vocabulary, translator.settings)
+    training.save(path, translator.weights, about=about, kind=KIND)
+
+
+def load_translator(path: Path) -> Translator:
+    def blank(about: dict[str, Any]) -> nn.Transformer:
+        vocabulary, settings = _vocabulary_and_settings(about)
+        return initial(len(vocabulary.pieces), settings)
+
+    found = training.load(path, blank, kind=KIND)
+    if found.resumable:
+        notify(f"{label(path)} is only trained to step {found.state.step:,}")
+    return Translator(*_vocabulary_and_settings(found.about), found.parameters)
+
+
+def about_translator(vocabulary: Vocabulary, settings: Settings) -> dict[str, Any]:
+    """The settings and the vocabulary say which arrays a checkpoint holds."""
+    return {
+        "settings": asdict(settings),
+        "letters": vocabulary.letters,
+        "merges": vocabulary.merges,
+    }
+
+
+def _vocabulary_and_settings(about: dict[str, Any]) -> tuple[Vocabulary, Settings]:
+    given, letters, merges = map(about.get, ("settings", "letters", "merges"))
+    if not isinstance(given, dict) or set(given) != set(LIMITS):
+        raise InputError(f"its settings must be exactly {listing(LIMITS)}")
+    settings = Settings(**given)
+    if not (
+        isinstance(letters, list)
+        and isinstance(merges, list)
+        and len(letters) + len(merges) <= settings.vocabulary
+        and all(isinstance(pair, list) and len(pair) == 2 for pair in merges)
+        and all(isinstance(piece, str) for each in (letters, *merges) for piece in each)
+    ):
+        raise InputError("its vocabulary must be a list of letters and a list of pairs")
+    return Vocabulary(letters, list(map(tuple, merges))), settings

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from refbn.applications.translation.bleu import bleu
-from refbn.applications.translation.checkpoints import load_translator
 from refbn.applications.translation.corpus import (
     HELD_OUT,
     hold_out,
@@ -16,7 +15,12 @@ from refbn.applications.translation.corpus import (
     read_lines,
 )
 from refbn.applications.translation.fitting import fit_translator, short_pairs
-from refbn.applications.translation.translator import MAX_BEAM, Settings, encode_lines
+from refbn.applications.translation.translator import (
+    MAX_BEAM,
+    Settings,
+    encode_lines,
+    load_translator,
+)
 from refbn.applications.translation.vocabulary import learn_vocabulary
 from refbn.cli.arguments import options, outputs
 from refbn.cli.terminal import print_json, progress_line, tell

@@ -2,7 +2,7 @@
 
 from refbn.applications.forecast.comparison import Backtest, backtest
 from refbn.applications.forecast.forecaster import Forecaster, load_forecaster, save_forecaster
-from refbn.applications.order_book.model import BookBacktest, backtest_order_book
+from refbn.applications.order_book import BookBacktest, backtest_order_book
 from refbn.applications.translation.bleu import bleu
 from refbn.applications.translation.fitting import train_translator
 from refbn.applications.translation.translator import Translator, load_translator, save_translator

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from refbn.applications.order_book.model import BookBacktest
+from refbn.applications.order_book import BookBacktest
 from refbn.applications.validation import CONVINCING, convincing, mean_and_error
 from refbn.report.forecast import DISCLAIMER
 from refbn.report.text import columns, paragraph

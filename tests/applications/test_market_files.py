@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from refbn import InputError, InputNotice
 from refbn.applications.forecast.candles import read_candles
 from refbn.applications.forecast.news import read_headlines
-from refbn.applications.order_book.books import read_books
+from refbn.applications.order_book import read_books
 from tests.formats.test_damage import damaged
 
 FIRST, SECOND = "2024-01-30,10,1200.5,9,11,500", "2024-01-31,11,13,10,12,1600"

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refbn import nn
-from refbn.applications.order_book import model
-from refbn.applications.order_book.books import Books, planted_books
+from refbn.applications import order_book
+from refbn.applications.order_book import Books, planted_books
 
 
 def books_at(mids):
@@ -22,19 +22,19 @@ def test_the_label_is_the_next_move(moves):
         next((later for later in mids[t:] if later != mid), None) for t, mid in enumerate(mids)
     ]
     expected = [wait > mid for wait, mid in zip(waits, mids, strict=True) if wait]
-    assert model.next_moves(books_at(mids))[0].tolist() == expected
+    assert order_book.next_moves(books_at(mids))[0].tolist() == expected
 
 
 def test_no_move_is_shared_between_training_and_test():
-    found = model.compare(books_at(np.repeat(100 + np.arange(101) % 2, 7)), n_steps=1)
+    found = order_book.compare(books_at(np.repeat(100 + np.arange(101) % 2, 7)), n_steps=1)
     assert (found.n_moves, len(found.up)) == (20, 140)
 
 
 def test_the_gradient():
     rng = np.random.default_rng(0)
-    p = nn.map_arrays(lambda a: rng.normal(0, 0.3, a.shape), model.initial(10, rng))
-    tokens = model.tokens_of(planted_books(3, rng), 3)
-    nn.check_gradients(lambda p: model.forward(p, tokens), p, entries=1)
+    p = nn.map_arrays(lambda a: rng.normal(0, 0.3, a.shape), order_book.initial(10, rng))
+    tokens = order_book.tokens_of(planted_books(3, rng), 3)
+    nn.check_gradients(lambda p: order_book.forward(p, tokens), p, entries=1)
 
 
 def test_queue_imbalance_recovers_a_logistic_law():
@@ -42,7 +42,7 @@ def test_queue_imbalance_recovers_a_logistic_law():
     books = planted_books(50_000, rng)
     ask, bid = books.sizes[:, 0].T
     chance = 1 / (1 + np.exp(0.3 - 2 * (bid - ask) / (bid + ask)))
-    fitted = model.queue_imbalance(books, np.arange(50_000), rng.random(50_000) < chance)
+    fitted = order_book.queue_imbalance(books, np.arange(50_000), rng.random(50_000) < chance)
     assert fitted == pytest.approx(chance, abs=0.02)
 
 

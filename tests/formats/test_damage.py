@@ -14,7 +14,7 @@ import refbn
 from refbn import InputError, InputNotice
 from refbn.applications.forecast.candles import read_candles
 from refbn.applications.forecast.news import read_headlines
-from refbn.applications.order_book.books import read_books
+from refbn.applications.order_book import read_books
 from refbn.applications.translation.corpus import read_lines
 from refbn.formats.networks import files as networks
 from refbn.formats.networks.bif import format_bif

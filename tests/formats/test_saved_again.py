@@ -14,7 +14,7 @@ import refbn
 from refbn import InputError
 from refbn.applications.forecast.candles import read_candles
 from refbn.applications.forecast.news import read_headlines
-from refbn.applications.order_book.books import read_books
+from refbn.applications.order_book import read_books
 from refbn.applications.translation.corpus import read_lines
 from refbn.formats.networks.bif import format_bif
 from refbn.formats.networks.network_json import format_json

@@ -4,8 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 import numpy as np
 
-from refbn.applications.order_book.books import planted_books, read_books
-from refbn.applications.order_book.model import STEPS, compare
+from refbn.applications.order_book import STEPS, compare, planted_books, read_books
 from refbn.cli.arguments import options
 from refbn.cli.terminal import print_json, progress_line
 from refbn.formats.source import short_label

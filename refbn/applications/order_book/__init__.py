@@ -1,1 +1,0 @@
-"""The next move of the mid-price, from one snapshot of an order book."""

@@ -1,6 +1,6 @@
 """Prices, news, order books and translation, on the same layers and the same training loop."""
 
-from refbn.applications.forecast.comparison import Backtest, backtest
+from refbn.applications.forecast.backtest import Backtest, backtest
 from refbn.applications.forecast.forecaster import Forecaster, load_forecaster, save_forecaster
 from refbn.applications.order_book import BookBacktest, backtest_order_book
 from refbn.applications.translation.bleu import bleu

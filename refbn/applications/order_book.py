@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import expit
 
 from refbn import nn
-from refbn.applications import market
+from refbn.applications import market_files
 from refbn.applications.validation import MAX_STEPS, split
 from refbn.errors import InputError, listing, notify_skipped, require_count
 from refbn.formats.source import Path
@@ -45,9 +45,11 @@ def read_books(path: Path, decimal: str | None = None, encoding: str | None = No
     def is_row(cells: list[str]) -> bool:
         return width(cells) >= 4 and sum(map(is_number, cells)) > width(cells) / 2
 
-    with market.opened_sheet(path, encoding, is_header, is_row, EXPECTED) as sheet:
+    with market_files.opened_sheet(path, encoding, is_header, is_row, EXPECTED) as sheet:
         columns = _columns(sheet)
-        others = {name: market.find_column(sheet.header, name) for name in ("timestamp", "symbol")}
+        others = {
+            name: market_files.find_column(sheet.header, name) for name in ("timestamp", "symbol")
+        }
         places = columns | {name: at for name, at in others.items() if at is not None}
         cells = sheet.cells(places, discrete=False)
         if sheet.header:
@@ -88,7 +90,7 @@ def _columns(sheet: Sheet) -> dict[str, int]:
         [f"{side}{level}{part}" for side in ("asks", "bids") for part in ("price", "amount")]
         for level in range(LEVELS)
     ]
-    header = market.plain(sheet.header)
+    header = market_files.plain(sheet.header)
     if not header:
         if (n_cells := width(sheet.top[0].cells)) == 6:
             raise InputError("this is LOBSTER's message file; give the orderbook file beside it")

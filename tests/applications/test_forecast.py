@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from refbn import nn
 from refbn.applications.forecast import model
+from refbn.applications.forecast.backtest import compare
 from refbn.applications.forecast.candles import Candles, candles_from, planted_candles
-from refbn.applications.forecast.comparison import compare
 from refbn.applications.forecast.features import (
     QUANTILES,
     Ranks,

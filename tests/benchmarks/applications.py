@@ -11,8 +11,8 @@ from functools import partial
 
 import numpy as np
 
+from refbn.applications.forecast.backtest import compare
 from refbn.applications.forecast.candles import candles_from
-from refbn.applications.forecast.comparison import compare
 from refbn.applications.forecast.news import planted_news
 from refbn.applications.forecast.options import Options
 

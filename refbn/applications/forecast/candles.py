@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from refbn.applications import market
+from refbn.applications import market_files
 from refbn.errors import InputError, notify
 from refbn.formats.source import Path
 from refbn.formats.tables.cells import Cells
@@ -75,11 +75,11 @@ def as_candles(
         prices = prices.to_frame("close")
     if (keys := headings(prices)) is None:
         return read_candles(prices, dates, decimal, encoding)
-    header = market.plain([str(key[0] if isinstance(key, tuple) else key) for key in keys])
+    header = market_files.plain([str(key[0] if isinstance(key, tuple) else key) for key in keys])
     named = {name: list(prices[keys[at]]) for name, at in _columns(header).items()}
-    if (date := market.find_column(header, *market.TIME)) is not None:
+    if (date := market_files.find_column(header, *market_files.TIME)) is not None:
         named["date"] = list(prices[keys[date]])
-        if (clock := market.find_column(header, "time")) not in (None, date):
+        if (clock := market_files.find_column(header, "time")) not in (None, date):
             named["clock"] = list(prices[keys[clock or 0]])
     elif getattr(getattr(prices, "index", None), "inferred_type", "integer") != "integer":
         named["date"] = list(prices.index)
@@ -95,35 +95,35 @@ def read_candles(
 ) -> Candles:
     def is_header(names: list[str]) -> int:
         is_whole = all(set(NAMES[price]) & set(names) for price in PRICES)
-        is_dated = bool(set(market.TIME) & set(names)) or names[:1] == [""]
+        is_dated = bool(set(market_files.TIME) & set(names)) or names[:1] == [""]
         return 2 * is_whole or _is_pair(names) or (is_dated and bool(set(ALONE) & set(names)))
 
     def is_row(cells: list[str]) -> bool:
         numbers = cells[: len(BINANCE)]
         return len(numbers) == len(BINANCE) and len(cells[0]) >= 13 and all(map(is_number, numbers))
 
-    with market.opened_sheet(path, encoding, is_header, is_row, EXPECTED) as found:
+    with market_files.opened_sheet(path, encoding, is_header, is_row, EXPECTED) as found:
         sheet = replace(found, header=found.header or BINANCE)
-        columns = _columns(market.plain(sheet.header))
-        cells = sheet.cells(columns | market.time_columns(sheet), discrete=False, ragged=True)
+        columns = _columns(market_files.plain(sheet.header))
+        cells = sheet.cells(columns | market_files.time_columns(sheet), discrete=False, ragged=True)
         # A dividend or a split has its text in the first of these columns.
         prices = sorted(set(PRICES) & set(columns), key=columns.__getitem__)
-        has_prices = market.has_digit(cells, prices[1:] or prices)
-        cells = market.dated(cells.without(~has_prices, "rows without prices"))
+        has_prices = market_files.has_digit(cells, prices[1:] or prices)
+        cells = market_files.dated(cells.without(~has_prices, "rows without prices"))
         return _candles(cells, sheet.delimiter, dates, decimal)
 
 
 def _is_pair(header: list[str]) -> bool:
     """A date and one series under any name, as FRED gives them."""
-    return len(header) == 2 and header[0] in market.TIME and header[1][:1].isalpha()
+    return len(header) == 2 and header[0] in market_files.TIME and header[1][:1].isalpha()
 
 
 def _columns(header: list[str]) -> dict[str, int]:
-    places = {name: market.find_column(header, *NAMES[name]) for name in NAMES}
+    places = {name: market_files.find_column(header, *NAMES[name]) for name in NAMES}
     columns = {name: at for name, at in places.items() if at is not None}
     if set(PRICES) <= set(columns):
         return columns
-    if (close := 1 if _is_pair(header) else market.find_column(header, *ALONE)) is None:
+    if (close := 1 if _is_pair(header) else market_files.find_column(header, *ALONE)) is None:
         raise InputError("no column is called close, price or value")
     if unused := [name for name in PRICES[:3] if columns.get(name, close) != close]:
         notify(f"only the close is used: a candle needs open, high and low, not just {unused[0]}")
@@ -134,7 +134,7 @@ def _columns(header: list[str]) -> dict[str, int]:
 def _candles(cells: Cells, delimiter: str, dates: str | None, decimal: str | None) -> Candles:
     names = [name for name in NAMES if name in cells.names]
     values = dict(zip(names, read_numbers(cells, names, delimiter, decimal).T, strict=True))
-    times, _ = parse_times(market.time_texts(cells), cells.lines, dates)
+    times, _ = parse_times(market_files.time_texts(cells), cells.lines, dates)
     given = [each for name, each in values.items() if name not in PRICES]
     volumes = [each for each in given if np.nan_to_num(each).any()]
     volume = [*volumes, *given, np.full(len(times), np.nan)][0]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from refbn.applications import market
+from refbn.applications import market_files
 from refbn.applications.forecast.candles import DAY, Candles, candles_from
 from refbn.errors import InputError, notify
 from refbn.formats.source import Path
@@ -39,18 +39,20 @@ def read_headlines(path: Path, dates: str | None = None, encoding: str | None = 
     """Only the date and the text are read: a column such as Label may give the answer away."""
 
     def is_header(names: list[str]) -> bool:
-        return bool(set(market.TIME) & set(names)) and any(map(_TEXT.fullmatch, names))
+        return bool(set(market_files.TIME) & set(names)) and any(map(_TEXT.fullmatch, names))
 
     expected = "a header with a date, and headline, title, text or Top1, Top2 and so on"
-    with market.opened_sheet(path, encoding, is_header, lambda _: False, expected) as sheet:
-        header = market.plain(sheet.header)
+    with market_files.opened_sheet(path, encoding, is_header, lambda _: False, expected) as sheet:
+        header = market_files.plain(sheet.header)
         columns = {f"text {at}": at for at, name in enumerate(header) if _TEXT.fullmatch(name)}
-        places = columns | market.time_columns(sheet)
+        places = columns | market_files.time_columns(sheet)
         cells = sheet.cells(places, discrete=False, ragged=True)
-        cells = market.dated(cells.without_repeats([sheet.header[at] for at in places.values()]))
+        cells = market_files.dated(
+            cells.without_repeats([sheet.header[at] for at in places.values()])
+        )
         has_text: Array = cells.where(str.strip)[:, : len(columns)].sum(axis=1)
         cells = cells.without(has_text == 0, "rows without a headline")
-        times, is_date_alone = parse_times(market.time_texts(cells), cells.lines, dates)
+        times, is_date_alone = parse_times(market_files.time_texts(cells), cells.lines, dates)
         # A date alone could mean any time of that day, so it counts from the day's end.
         known = times + np.where(is_date_alone, DAY, np.timedelta64(1, "us"))
         rows = zip(known, *map(cells.column, columns), strict=True)

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 import numpy as np
 
+from refbn.applications.forecast.backtest import compare
 from refbn.applications.forecast.candles import Candles, planted_candles, read_candles, row_before
-from refbn.applications.forecast.comparison import compare
 from refbn.applications.forecast.forecaster import load_forecaster, save_forecaster
 from refbn.applications.forecast.news import Headlines, planted_news, read_headlines
 from refbn.applications.forecast.options import NAMES, WINDOWED_CONTEXT, Options, choose_options
@@ -16,7 +16,6 @@ from refbn.formats.source import short_label
 from refbn.formats.tables.times import DATE_ORDERS
 from refbn.formats.tables.writer import delimiter_for
 from refbn.report import forecast as report
-from refbn.report import forecast_plot
 
 PLANTED = 3000
 
@@ -85,7 +84,7 @@ def run(arguments: Namespace) -> int:
     if arguments.predictions is not None:
         outputs.write_columns(found.predictions(), arguments.predictions)
     if arguments.plot is not None:
-        forecast_plot.plot(arguments.plot, found, origin, day)
+        report.plot(arguments.plot, found, origin, day)
     if arguments.predictions == "-":
         return 0
     if arguments.json:
@@ -104,7 +103,7 @@ def _from_saved(
     if arguments.predictions is not None:
         outputs.write_columns(model.columns(candles, quantiles), arguments.predictions)
     if arguments.plot is not None:
-        forecast_plot.plot_ahead(arguments.plot, candles, model.options, quantiles, origin)
+        report.plot_ahead(arguments.plot, candles, model.options, quantiles, origin)
     horizons = report.latest(candles, model.options, model.targets, quantiles)
     if arguments.predictions == "-":
         return 0

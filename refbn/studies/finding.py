@@ -1,9 +1,14 @@
-"""What a study returns. No study states a verdict: it gives numbers, and these classes judge."""
+"""What every study shares: the finding that it returns, and measures of growth, time and memory.
+
+No study states a verdict: it gives numbers, and these classes judge.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import timeit
+import tracemalloc
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,3 +64,22 @@ class Finding:
 def exponent(x: ArrayLike, y: ArrayLike) -> float:
     """a in y = c x^a, by least squares on the logarithms."""
     return float(np.polyfit(np.log(x), np.log(y), 1)[0])
+
+
+def milliseconds(work: Callable[[], object]) -> float:
+    """The best of three. It depends on the machine, so no verdict rests on it."""
+    return 1e3 * min(timeit.repeat(work, number=1, repeat=3))
+
+
+def megabytes(work: Callable[[], object]) -> float:
+    """The most that it holds at once, which is the same on any machine."""
+    others_trace = tracemalloc.is_tracing()
+    tracemalloc.start()
+    try:
+        tracemalloc.reset_peak()
+        before, _ = tracemalloc.get_traced_memory()
+        work()
+        return (tracemalloc.get_traced_memory()[1] - before) / 2**20
+    finally:
+        if not others_trace:
+            tracemalloc.stop()

@@ -15,8 +15,7 @@ import numpy as np
 from refbn import nn
 from refbn.nn.layer import Array, Output
 from refbn.progress import Progress, steps
-from refbn.studies.cost import megabytes, milliseconds
-from refbn.studies.finding import Check, Finding, Panel, exponent
+from refbn.studies.finding import Check, Finding, Panel, exponent, megabytes, milliseconds
 
 CLAIM = (
     "Full attention's cost grows as the square of the length, and that of windowed, Linformer and "

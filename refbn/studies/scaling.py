@@ -14,8 +14,7 @@ from refbn import nn
 from refbn.nn.attention import dot_scores
 from refbn.nn.layer import Array, Output
 from refbn.progress import Progress, steps
-from refbn.studies.cost import megabytes, milliseconds
-from refbn.studies.finding import Check, Finding, Panel, exponent
+from refbn.studies.finding import Check, Finding, Panel, exponent, megabytes, milliseconds
 from refbn.training import Recipe, minimise
 
 CLAIM = (

@@ -54,10 +54,10 @@ def read_books(path: Path, decimal: str | None = None, encoding: str | None = No
         cells = sheet.cells(places, discrete=False)
         if sheet.header:
             cells = cells.without_repeats([sheet.header[at] for at in places.values()])
-        values = read_numbers(cells, list(columns), sheet.delimiter, decimal)
+        values = read_numbers(cells, list(columns), decimal)
         prices, sizes = np.moveaxis(values.reshape(len(values), len(columns) // 4, 2, 2), -1, 0)
         if "timestamp" in places:
-            times = read_numbers(cells, ["timestamp"], sheet.delimiter, decimal)[:, 0]
+            times = read_numbers(cells, ["timestamp"], decimal)[:, 0]
             if len(back := np.flatnonzero(np.diff(times) < -1e6)):  # by over a second
                 place = cells.place(back[0] + 1)
                 raise InputError(f"{place}: time goes backwards; sort the rows, oldest first")

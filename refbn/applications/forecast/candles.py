@@ -85,9 +85,7 @@ def as_candles(
         named["date"] = list(prices.index)
     else:
         raise InputError("no column is called date, time or timestamp, and the index has no dates")
-    return _candles(
-        column_cells(named, list(named), discrete=False), ",", dates, decimal or "point"
-    )
+    return _candles(column_cells(named, list(named), discrete=False), dates, decimal or "point")
 
 
 def read_candles(
@@ -110,7 +108,7 @@ def read_candles(
         prices = sorted(set(PRICES) & set(columns), key=columns.__getitem__)
         has_prices = market_files.has_digit(cells, prices[1:] or prices)
         cells = market_files.dated(cells.without(~has_prices, "rows without prices"))
-        return _candles(cells, sheet.delimiter, dates, decimal)
+        return _candles(cells, dates, decimal)
 
 
 def _is_pair(header: list[str]) -> bool:
@@ -131,9 +129,9 @@ def _columns(header: list[str]) -> dict[str, int]:
     return {"close": close, **volumes}
 
 
-def _candles(cells: Cells, delimiter: str, dates: str | None, decimal: str | None) -> Candles:
+def _candles(cells: Cells, dates: str | None, decimal: str | None) -> Candles:
     names = [name for name in NAMES if name in cells.names]
-    values = dict(zip(names, read_numbers(cells, names, delimiter, decimal).T, strict=True))
+    values = dict(zip(names, read_numbers(cells, names, decimal).T, strict=True))
     times, _ = parse_times(market_files.time_texts(cells), cells.lines, dates)
     given = [each for name, each in values.items() if name not in PRICES]
     volumes = [each for each in given if np.nan_to_num(each).any()]

@@ -22,7 +22,6 @@ from refbn.formats.tables.column_types import (
     Treatment,
     as_cutting,
     treat,
-    values_in,
 )
 from refbn.formats.tables.columns import column_cells, headings
 from refbn.formats.tables.header import whole_sheet
@@ -39,6 +38,7 @@ from refbn.formats.tables.rows import (
 )
 from refbn.formats.tables.spelling import Speller, guard, tidy
 from refbn.formats.tables.states import MAX_FOUND_STATES, distinct_states, notice_odd_ends, to_rows
+from refbn.markup import plural
 
 
 class BareTable(NamedTuple):
@@ -151,7 +151,7 @@ def _all_cells(data: Data, options: ReadOptions, least: int, renames_all: bool =
         cells = sheet.cells(columns, discrete=False).without_repeats(list(columns))
     if len(cells.codes) < least:
         raise InputError(
-            f"the table needs at least {least} row{'s' * (least > 1)}, but has {len(cells.codes)}"
+            f"the table needs at least {plural(least, 'row')}, but has {len(cells.codes)}"
         )
     if others := [name for name in columns if name.casefold() not in TALLIES - {"weight"}]:
         notice_tallies(cells.only(others) if len(others) < len(columns) else cells, list(columns))
@@ -179,7 +179,7 @@ def _treatments(cells: Cells, overrides: Overrides) -> dict[str, Treatment]:
             continue
         treatments[name] = how = treat(cells, column, overrides)
         if how.left_out:
-            remedy = "; --keep would use it" if values_in(cells, column) else ""
+            remedy = "; --keep would use it" if cells.values(column) else ""
             notify(f"the column {name!r} is left out: {how.left_out}{remedy}")
     if all(how.left_out for how in treatments.values()):
         reasons = "; ".join(
@@ -201,7 +201,7 @@ def _states(tables: Sequence[Cells], treatments: Mapping[str, Treatment]) -> dic
             continue
         bins, values = [] if cuts is None else bin_names(cuts), set[str]()
         for cells in tables:
-            own = values_in(cells, column)
+            own = cells.values(column)
             if bins:
                 is_word = np.isnan(column_numbers(cells, column))
                 own = {c: text for c, text in own.items() if is_word[c] and not interval(text)}
@@ -222,7 +222,7 @@ def _states(tables: Sequence[Cells], treatments: Mapping[str, Treatment]) -> dic
 
 def _cuts_shown(tables: Sequence[Cells], column: int) -> list[float]:
     """The ends of the bins that a column names, if it also holds numbers."""
-    texts = (text for cells in tables for text in values_in(cells, column).values())
+    texts = (text for cells in tables for text in cells.values(column).values())
     ends = {float(end) for found in map(interval, texts) if found for end in found.groups()}
     if ends and any(np.isfinite(column_numbers(cells, column)).any() for cells in tables):
         return sorted(ends - {np.inf, -np.inf})

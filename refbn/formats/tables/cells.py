@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refbn.errors import InputError, listing, nearest, notify_skipped
-from refbn.formats.tables.spelling import Speller, tidy
+from refbn.formats.tables.spelling import MISSING_MARKS, Speller, tidy
 
 MAX_TEXTS = 2_000_000  # in columns of states
 
@@ -44,6 +44,11 @@ class Cells:
     def used(self, column: int) -> list[int]:
         """The codes that occur in a column."""
         return np.flatnonzero(np.bincount(self.codes[:, column])).tolist()
+
+    def values(self, column: int) -> dict[int, str]:
+        """The texts that occur in a column, by code, without the marks for a missing cell."""
+        texts = {code: tidy(self.texts[code]) for code in self.used(column)}
+        return {code: text for code, text in texts.items() if text not in MISSING_MARKS}
 
     def column(self, name: str) -> list[str]:
         return [self.texts[code].strip() for code in self.codes[:, self.names.index(name)]]

@@ -13,7 +13,6 @@ from refbn.bayes.bins import equal_cuts
 from refbn.errors import InputError, excerpt, require_count
 from refbn.formats.tables.cells import Cells
 from refbn.formats.tables.numbers import column_numbers
-from refbn.formats.tables.spelling import MISSING_MARKS, tidy
 from refbn.formats.tables.states import FEW, MAX_FOUND_STATES
 
 Cutting: TypeAlias = int | Sequence[float]  # a number of bins, or the cuts
@@ -54,14 +53,8 @@ def as_cutting(value: Any, name: str) -> Cutting:
     return [float(cut) for cut in cuts]
 
 
-def values_in(cells: Cells, column: int) -> dict[int, str]:
-    """By code, without the marks for a missing cell."""
-    texts = {code: tidy(cells.texts[code]) for code in cells.used(column)}
-    return {code: text for code, text in texts.items() if text not in MISSING_MARKS}
-
-
 def treat(cells: Cells, column: int, overrides: Overrides) -> Treatment:
-    name, values = cells.names[column], values_in(cells, column)
+    name, values = cells.names[column], cells.values(column)
     if not values:
         return Treatment("it is empty")
     if name in overrides.keep:

@@ -1,11 +1,8 @@
 """A table that is written again with its gaps filled in, and every other cell as it came."""
 
-import csv
-import io
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +16,7 @@ from refbn.formats.tables.reader import Sheet
 from refbn.formats.tables.records import filled, records
 from refbn.formats.tables.rows import Declared, ReadOptions, read_sheet
 from refbn.formats.tables.spelling import Speller, guard
-from refbn.formats.tables.writer import require_writable_names
+from refbn.formats.tables.writer import delimited, require_writable_names
 
 
 @dataclass(frozen=True)
@@ -42,15 +39,7 @@ class Gaps:
         header = [self.header] if self.sheet.header_line else []
         lines = itertools.chain(header, self._filled(complete))
         while piece := list(itertools.islice(lines, 10_000)):
-            text = io.StringIO()
-            for cells in piece:
-                # Left bare, these would be read as a comment, end the line, or lose their spaces.
-                bare = not any(cell.startswith((" ", "#")) or "\r" in cell for cell in cells)
-                quoting: Any = csv.QUOTE_MINIMAL if bare else csv.QUOTE_ALL
-                csv.writer(
-                    text, delimiter=delimiter, lineterminator="\n", quoting=quoting
-                ).writerow(cells)
-            yield text.getvalue()
+            yield "".join(delimited([cells], delimiter, _needs_quotes(cells)) for cells in piece)
 
     def _filled(self, complete: Rows) -> Iterator[list[str]]:
         spellings = [list(map(guard, states)) for states in self.graph.states.values()]
@@ -98,3 +87,8 @@ def read_gaps(path: Path, options: ReadOptions, declared: Declared) -> Gaps:
     return Gaps(
         graph, rows, sorted([*lines, *empty]), sheet, header, [position[n] for n in graph.names]
     )
+
+
+def _needs_quotes(cells: list[str]) -> bool:
+    """Left bare, these would be read as a comment, end the line, or lose their spaces."""
+    return any(cell.startswith((" ", "#")) or "\r" in cell for cell in cells)

@@ -20,19 +20,17 @@ _NUMBER = re.compile(
 )
 
 
-def read_numbers(
-    cells: Cells, names: Sequence[str], delimiter: str, decimal: str | None
-) -> NDArray[np.float64]:
+def read_numbers(cells: Cells, names: Sequence[str], decimal: str | None) -> NDArray[np.float64]:
     """These columns, with NaN where a cell is missing.  -> (N, len(names))"""
     codes = cells.codes[:, [cells.names.index(name) for name in names]]
     texts = {code: cells.texts[code].strip() for code in np.unique(codes).tolist()}
     commas = any("," in text for text in texts.values())
-    usual = "comma" if delimiter == ";" and commas else "point"
+    usual = "comma" if cells.delimiter == ";" and commas else "point"
     readings = {}
     for mark in [decimal] if decimal else sorted(DECIMAL_MARKS, key=lambda mark: mark != usual):
         readings[mark] = np.zeros(len(cells.texts))
         readings[mark][list(texts)] = [_value(text, mark) for text in texts.values()]
-        if delimiter == "," and not commas:
+        if cells.delimiter == "," and not commas:
             break
     mark = min(readings, key=lambda mark: np.isinf(readings[mark]).sum())
     if np.isinf(values := readings.pop(mark)[codes]).any():

@@ -74,7 +74,8 @@ def states_in(cells: Cells, usual: Sequence[str] = ()) -> dict[str, list[str]]:
     """
     states, speller = {}, Speller(usual)
     for column, name in enumerate(cells.names):
-        values = {tidy(cells.texts[code]) for code in cells.used(column)} - set(MISSING_MARKS)
+        by_code = cells.values(column)
+        values = set(by_code.values())
         found = [speller.find(value) for value in values]
         if all(found) and len({each[1] for each in found if each}) < len(usual):
             states[name] = list(usual)
@@ -88,8 +89,8 @@ def states_in(cells: Cells, usual: Sequence[str] = ()) -> dict[str, list[str]]:
                 f"observed, give --latent {name}=2, or another number of states"
             )
         if len(values) > FEW:
-            marks = [code for code in cells.used(column) if tidy(cells.texts[code]) not in values]
-            _require_discrete(name, values, int((~np.isin(cells.codes[:, column], marks)).sum()))
+            n_cells = int(np.isin(cells.codes[:, column], list(by_code)).sum())
+            _require_discrete(name, values, n_cells)
         states[name] = distinct_states(name, values)
     notice_odd_ends(cells, states)
     return states

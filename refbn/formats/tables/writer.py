@@ -39,19 +39,14 @@ def format_rows(graph: Graph, chunks: Iterable[Rows], delimiter: str = ",") -> I
     spellings = [_spellings(name, states) for name, states in graph.states.items()]
     texts = [*header, *(text for each in spellings for text in each)]
     quote_all = any(_NEEDS_QUOTES.search(text) or is_decoration(text) for text in texts)
-    quoting: dict[str, Any] = {"quoting": csv.QUOTE_ALL} if quote_all else {}
-
-    def written(rows: Iterable[Sequence[str]]) -> str:
-        text = io.StringIO()
-        csv.writer(text, delimiter=delimiter, lineterminator="\n", **quoting).writerows(rows)
-        return text.getvalue()
-
-    yield written([header])
+    yield delimited([header], delimiter, quote_all)
     by_index = [np.array(each, dtype=object) for each in spellings]
     for rows in chunks:
         for start in range(0, len(rows), 10_000):
             piece = rows[start : start + 10_000]
-            yield written(zip(*map(np.take, by_index, piece.T), strict=True))
+            yield delimited(
+                zip(*map(np.take, by_index, piece.T), strict=True), delimiter, quote_all
+            )
 
 
 def format_columns(columns: Mapping[str, Sequence[Any]], delimiter: str = ",") -> str:
@@ -60,9 +55,14 @@ def format_columns(columns: Mapping[str, Sequence[Any]], delimiter: str = ",") -
     def cell(value: Any) -> Any:
         return guard(value) if isinstance(value, str) else None if value != value else value
 
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    return delimited((map(cell, row) for row in rows), delimiter)
+
+
+def delimited(rows: Iterable[Iterable[Any]], delimiter: str, quote_all: bool = False) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, delimiter=delimiter, lineterminator="\n")
-    writer.writerows(map(cell, row) for row in [columns, *zip(*columns.values(), strict=True)])
+    quoting: Any = csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL
+    csv.writer(text, delimiter=delimiter, lineterminator="\n", quoting=quoting).writerows(rows)
     return text.getvalue()
 
 

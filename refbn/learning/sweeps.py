@@ -9,7 +9,7 @@ import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any
 
 from refbn import training
@@ -187,7 +187,7 @@ def _save(trial: Trial, plan: Plan, folder: Path) -> Trial:
     about = about_model(model) | {"trial": plan.about() | found}
     state, path = training.State(model.weights, losses=model.losses), plan.path(folder)
     training.save(path, state, about=about, kind=KIND)
-    return Trial(model, trial.scores, settings=plan.settings, seconds=trial.seconds, file=path)
+    return replace(trial, file=path)
 
 
 def _load(plan: Plan, folder: Path) -> Trial:

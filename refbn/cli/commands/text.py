@@ -104,7 +104,7 @@ def _texts(arguments: Namespace) -> list[str]:
     if arguments.input is not None:
         with located(label(arguments.input)):
             read = read_source(arguments.input, 16 * MEGABYTE, arguments.encoding).text()
-        read = read.replace("\r\n", "\n").removesuffix("\n")
+        read = read.removesuffix("\n")
         own = read.split("\n") if task == "embed" else [read]
         texts = own + texts if task == "entail" else texts + own
     if len(texts) != len(wanted) and not (task == "embed" and texts):

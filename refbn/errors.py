@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -71,6 +71,12 @@ def require_number(name: str, value: object, least: float = 0.0, most: float = m
     if not (math.isfinite(number) and least <= number <= most):
         span = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
         raise InputError(f"{name} must be a finite number {span}, not {value!r}")
+
+
+def require_known(settings: Iterable[str], known: Collection[str]) -> None:
+    for name in settings:
+        if name not in known:
+            raise InputError(f"unknown setting {name!r}; {nearest(name, known)}")
 
 
 def require_type(value: object, kind: type[Kind]) -> Kind:

@@ -1,4 +1,7 @@
 import ast
+import functools
+import graphlib
+import inspect
 import re
 import subprocess
 import sys
@@ -8,9 +11,16 @@ import pytest
 
 import refbn
 from refbn.emulation.construction import CONSTRUCTIONS
+from refbn.emulation.design import Design
+from refbn.emulation.proof import Proof
 
 ROOT = Path(refbn.__file__).parent
-MODULES = sorted(path for path in ROOT.rglob("*.py") if path.parent != ROOT or path.stem[0] != "_")
+# minimal.py stands alone, and alone may repeat the library.
+SOURCES = {
+    path.relative_to(ROOT).as_posix(): path.read_text()
+    for path in sorted(ROOT.rglob("*.py"))
+    if path.parent != ROOT or path.stem not in ("__init__", "__main__", "minimal")
+}
 # A part may import from those before it.
 ORDER = [
     *("errors", "randomness", "progress", "markup"),
@@ -29,22 +39,44 @@ ORDER = [
 ]
 
 
-def part(path):
-    return path.relative_to(ROOT).parts[0].removesuffix(".py")
+def part(file):
+    return file.split("/")[0].removesuffix(".py")
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+@functools.cache
+def all_nodes(source):
+    return list(ast.walk(ast.parse(source)))
 
 
-@pytest.mark.parametrize("path", MODULES, ids=lambda path: str(path.relative_to(ROOT)))
-def test_imports_point_one_way(path):
-    own = part(path)
+def nodes(source, *kinds):
+    return [node for node in all_nodes(source) if isinstance(node, kinds)]
+
+
+def files_where(rule):
+    return {file for file, source in SOURCES.items() if rule(source)}
+
+
+def imports(source):
+    """Each as its dotted parts, also inside a function or under TYPE_CHECKING."""
+    for node in nodes(source, ast.Import):
+        yield from (alias.name.split(".") for alias in node.names)
+    for node in nodes(source, ast.ImportFrom):
+        assert node.level == 0
+        yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def imported_files(source):
+    def file_of(parts):
+        places = ("/".join(parts[1:end]) for end in (len(parts), len(parts) - 1))
+        files = (place + end for place in places for end in (".py", "/__init__.py"))
+        return next(filter(SOURCES.__contains__, files), None)
+
+    return {file_of(parts) for parts in imports(source) if parts[0] == "refbn"} - {None}
+
+
+@pytest.mark.parametrize("file", SOURCES)
+def test_imports_point_one_way(file):
+    own = part(file)
     allowed = set(ORDER[: ORDER.index(own) + 1]) - (
         {"bayes"} if own in ("nn", "training", "pretrained") else set()
     )
@@ -53,74 +85,80 @@ def test_imports_point_one_way(path):
     outside = {"numpy", "scipy", *sys.stdlib_module_names}
     outside |= {"oracle": {"hypothesis", "torch", "jax"}, "report": {"matplotlib"}}.get(own, set())
     outside |= {"huggingface_hub", "safetensors", "tokenizers"} if own == "pretrained" else set()
-    outside |= {"chardet"} if name(path) == "formats/source.py" else set()
-    for package, *rest in imports(path):
+    outside |= {"chardet"} if file == "formats/source.py" else set()
+    for package, *rest in imports(SOURCES[file]):
         if package != "refbn":
             assert package in outside
         elif own != "cli":
             assert rest[0] in allowed
 
 
-def test_only_the_command_line_prints_or_exits():
-    for path in MODULES:
-        calls = [
-            node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call)
-        ]
-        names = {ast.unparse(call.func) for call in calls}
-        assert part(path) == "cli" or not names & {"print", "sys.exit", "SystemExit"}, path
+def test_no_files_import_each_other_in_a_circle():
+    graph = {file: imported_files(source) - {file} for file, source in SOURCES.items()}
+    assert "bayes/drawing.py" in graph["bayes/graph.py"]
+    graphlib.TopologicalSorter(graph).prepare()  # which raises, and names the circle
 
 
-def name(path):
-    return path.relative_to(ROOT).as_posix()
+def test_the_list_of_public_names_holds_no_logic():
+    body = ast.parse(SOURCES["api/__init__.py"]).body
+    assert {type(node) for node in body[1:-1]} == {ast.ImportFrom}
 
 
-def nodes(source, *kinds):
-    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, kinds)]
-
-
-def files_where(rule):
-    return {name(path) for path in MODULES if rule(path.read_text())}
+def dotted(node):
+    """The name that an expression is, such as "nn.block", or else nothing."""
+    if isinstance(node, ast.Attribute):
+        return f"{dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
 
 
 def calls(*functions):
-    """A rule: the source calls one of these, or hands it on to be called, under any prefix."""
+    """A rule: the source calls one of these, or hands it on to be called."""
 
     def rule(source):
-        handed = [
-            a
-            for call in nodes(source, ast.Call)
-            if ast.unparse(call.func) in ("partial", "map")
-            for a in call.args[:1]
-        ]
-        used = [*(call.func for call in nodes(source, ast.Call)), *handed]
-        return any(ast.unparse(each).removeprefix("nn.") in functions for each in used)
+        found = nodes(source, ast.Call)
+        handed = [a for c in found if dotted(c.func) in ("partial", "map") for a in c.args[:1]]
+        used = [*(call.func for call in found), *handed]
+        return any(dotted(each).removeprefix("nn.") in functions for each in used)
 
     return rule
 
 
-MODEL_CLASSES = {"Construction", "TrainedModel", "Trained", "Blueprint"}
-MODEL_CLASSES |= {blueprint.__name__ for blueprint in CONSTRUCTIONS.values()}
+def test_only_the_command_line_prints_or_exits():
+    assert set(map(part, files_where(calls("print", "sys.exit", "SystemExit")))) == {"cli"}
+
+
+# The trained model is a kind too, and its folder is learning/.
+KIND_FOLDERS = {
+    cls.__module__.removeprefix("refbn.").rpartition(".")[0].replace(".", "/") + "/"
+    for kind in CONSTRUCTIONS.values()
+    for cls in (kind.proof, kind.design)
+} | {"learning/"}
+MODEL_CLASSES = {"Construction", "TrainedModel", "Trained"}
+MODEL_CLASSES |= {cls.__name__ for kind in CONSTRUCTIONS.values() for cls in kind[:2]}
+
+
+def outside_the_kinds(files):
+    return {file for file in files if not file.startswith(tuple(KIND_FOLDERS))}
 
 
 def asks_a_models_kind(source):
     def mentions(node, words):
-        return bool(words & set(re.findall(r"[\w-]+", ast.unparse(node))))
+        return any(dotted(each).rpartition(".")[2] in words for each in ast.walk(node))
 
-    tests = [
-        c
-        for c in nodes(source, ast.Call)
-        if ast.unparse(c.func) in ("isinstance", "issubclass", "require_type")
-    ]
+    asking = ("isinstance", "issubclass", "require_type")
+    tests = [c for c in nodes(source, ast.Call) if dotted(c.func) in asking]
     compared = [
         *nodes(source, ast.Compare, ast.MatchValue, ast.MatchClass),
         *(s.slice for s in nodes(source, ast.Subscript)),
     ]
     texts = [c.value for node in compared for c in ast.walk(node) if isinstance(c, ast.Constant)]
     by_class = [node for node in compared if isinstance(node, ast.Compare | ast.MatchClass)]
+    probed = [c for c in nodes(source, ast.Call) if dotted(c.func) in ("hasattr", "getattr")]
     return (
         any(mentions(node, MODEL_CLASSES) for node in [*tests, *by_class])
         or any(text in CONSTRUCTIONS for text in texts)
-        or any(ast.unparse(node).endswith("model.kind") for node in compared)
+        or any(dotted(node).endswith(("model.kind", "proof.kind")) for node in compared)
+        or any(dotted(call.args[0]).endswith(("design", "proof")) for call in probed)
     )
 
 
@@ -134,10 +172,11 @@ def reaches_into_another_object(source):
     ("rule", "source"),
     [
         (asks_a_models_kind, "isinstance(m, refbn.TrainedModel | int)"),
-        (asks_a_models_kind, "type(m.design) is Paper"),
+        (asks_a_models_kind, "type(m.design) is Looped"),
         (asks_a_models_kind, "m.kind in ('paper', 'x')"),
         (asks_a_models_kind, "NOTES[e.model.kind]"),
         (asks_a_models_kind, "match m:\n case Construction(): pass"),
+        (asks_a_models_kind, "hasattr(model.design, 'schedule')"),
         (reaches_into_another_object, "model._usable(rows)"),
         (calls("block"), "for p in blocks: x = nn.block(p, x)"),
         (calls("block"), "partial(block, p)"),
@@ -147,32 +186,52 @@ def test_the_rules_below_can_fail(rule, source):
     assert rule(source)
 
 
-def test_nothing_asks_a_model_for_its_kind():
-    assert files_where(asks_a_models_kind) == set()
+def test_nothing_outside_the_kinds_asks_a_model_for_its_kind():
+    assert outside_the_kinds(files_where(asks_a_models_kind)) == set()
     assert files_where(reaches_into_another_object) == set()
 
 
-def test_a_construction_is_one_file_and_one_line_in_a_table():
-    files = {f"{blueprint.__module__}" for blueprint in CONSTRUCTIONS.values()}
-    assert len(files) == len(CONSTRUCTIONS)
-    importers = {
-        name(path)
-        for path in MODULES
-        for parts in imports(path)
-        if ".".join(parts[:-1]) in files or ".".join(parts) in files
+def test_no_flag_stands_in_for_that_question():
+    """mypy lets other code use only what these two classes have, and here that is listed."""
+
+    def members(cls):
+        return {name for name in [*vars(cls), *inspect.get_annotations(cls)] if name[0] != "_"}
+
+    assert members(Design) == {
+        *("graph", "weights", "proof", "prior"),
+        *("tokens", "answer", "reference", "fast_pass", "explain"),
+        *("prepare", "distributions", "tabulate", "notice_gaps"),
     }
-    assert importers == {"emulation/construction.py", "emulation/any_graph.py"}  # it extends one
+    assert members(Proof) == {
+        *("graph", "kind", "epsilon", "prior", "max_rows", "sharpness"),
+        *("stream", "weights", "log_leak_factor", "bound", "step_bound", "negligible"),
+        *("sharpened", "require_covered", "check_epsilon", "notice_epsilon"),
+    }
+
+
+def test_a_kinds_folder_is_imported_by_the_table_and_by_what_is_built_on_it():
+    def importers(folder):
+        files = files_where(lambda s: any(f.startswith(folder) for f in imported_files(s)))
+        return {part(f) if part(f) == "learning" else f for f in files if not f.startswith(folder)}
+
+    table = "emulation/construction.py"
+    assert {folder: importers(folder) for folder in KIND_FOLDERS - {"learning/"}} == {
+        # Bare weights and trained ones read its tokens.
+        "emulation/counting/": {table, "emulation/model.py", "learning"},
+        "emulation/em/": {table},
+        # Its closed form is a scorer in discover, and a baseline in evaluate.
+        "emulation/structure/": {table, "discovery/search.py", "learning"},
+    }
 
 
 def test_there_is_one_loop_over_blocks_and_one_plain_and_one_fast_pass():
-    assert files_where(calls("block")) == {"nn/stack.py", "emulation/counting/fast/looping.py"}
-    passes = {"emulation/transformer.py", "emulation/counting/fast/merging.py"}
+    assert files_where(calls("block")) == {"nn/stack.py", "emulation/em/fast.py"}
+    fast = "emulation/counting/fast/"
     main_path = ("emulation", "learning", "report", "api", "cli")
-    assert {
-        file for file in files_where(calls("stack", "attention")) if file.startswith(main_path)
-    } == passes
+    passes = {f for f in files_where(calls("stack", "attention")) if f.startswith(main_path)}
+    assert passes == {"emulation/transformer.py", f"{fast}merging.py"}
     tails = {file for file in files_where(calls("block_tail")) if file.startswith(main_path)}
-    assert tails == {"emulation/counting/fast/merging.py", "emulation/counting/fast/tabulation.py"}
+    assert tails == {f"{fast}merging.py", f"{fast}tabulation.py"}
 
 
 def test_there_is_one_recorder_one_training_loop_and_one_checkpoint():
@@ -184,7 +243,9 @@ def test_there_is_one_recorder_one_training_loop_and_one_checkpoint():
         ]
         return any(".append(" in ast.unparse(function) for function in functions)
 
-    assert files_where(appends_inside_attention) - {"nn/linear_attention.py"} == {"nn/recorder.py"}
+    assert files_where(appends_inside_attention) - {"nn/attention_variants.py"} == {
+        "nn/recorder.py"
+    }
     assert {f for f in files_where(calls("adamw", "sgd")) if not f.startswith("oracle")} == {
         "training/loop.py"
     }

@@ -17,9 +17,8 @@ from refbn.errors import Diverged, InputError, InputNotice
 from refbn.learning.checkpoints import load_model, save_model
 from refbn.learning.evaluation import Score, evaluate
 from refbn.learning.export import export_model
-from refbn.learning.model import TrainedModel
+from refbn.learning.model import TrainedModel, match_table
 from refbn.learning.probes import probe
-from refbn.learning.state_names import match_table
 from refbn.learning.sweeps import Trial, sweep, sweep_table
 from refbn.learning.training import train
 from refbn.report.explain import ExplainReport

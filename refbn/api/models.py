@@ -29,7 +29,7 @@ from refbn.formats.tables.rows import (
 from refbn.formats.tables.spelling import Speller
 from refbn.learning.evaluation import Score
 from refbn.learning.held_out import SPLITS, score_held_out
-from refbn.learning.state_names import match_table
+from refbn.learning.model import match_table
 from refbn.progress import Progress
 from refbn.randomness import Seed
 from refbn.report.explain import ExplainReport, as_report

@@ -12,7 +12,8 @@ import warnings
 from collections.abc import Sequence
 
 import refbn
-from refbn.cli.process import Stopped, prepare_streams, signals_as_interrupts
+from refbn.cli.terminal import Stopped, prepare_streams, signals_as_interrupts, tell
+from refbn.errors import ClosedFormError, InputError, InputNotice
 
 COMMANDS = (
     *("emulate", "explain", "sample", "fit", "generate", "query", "impute", "log-likelihood"),
@@ -33,8 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str]) -> int:
     from refbn.cli.arguments.outputs import check_paths
-    from refbn.cli.terminal import tell
-    from refbn.errors import ClosedFormError, InputError, InputNotice
     from refbn.training import keep_freed_memory
 
     wanted = [name for name in COMMANDS if name in argv[:1]]  # so that no other is imported

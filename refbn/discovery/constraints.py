@@ -1,4 +1,4 @@
-"""What the user knows about the edges."""
+"""What is settled about the edges: by what the user knows, and by the rows."""
 
 import graphlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -87,3 +87,30 @@ def _pairs(edges: Any, what: str) -> list[Sequence[str]]:
     if not all(isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2 for pair in pairs):
         raise InputError(f"{what} must be a list of (parent, child) pairs, not {excerpt(edges)}")
     return pairs
+
+
+def fixed_edges(edges: Mask, constraints: Constraints) -> Mask:
+    """The edges that point the same way in all allowed graphs that fit as well.  (M, M) -> same
+
+    Two graphs fit all rows equally well if they join the same pairs and have the same *colliders*:
+    a -> c <- b, with a and b not joined (Verma and Pearl, 1990). So these are the colliders and the
+    constraints, closed under Meek's rules (1995).
+    """
+    joined = edges | edges.T
+    apart = ~joined & ~np.eye(len(edges), dtype=bool)
+    fixed = edges & ((apart @ edges) | constraints.required | ~constraints.allowed.T)
+
+    def cannot_turn(a: int, b: int) -> bool:
+        """b -> a would give a new collider or a cycle, however the open edges point."""
+        beside = joined[a] & ~fixed[a] & ~fixed[:, a]
+        into_b = fixed[:, b]
+        return bool(
+            (fixed[:, a] & apart[b]).any()
+            or (fixed[a] & into_b).any()
+            or apart[np.ix_(beside & into_b, beside & into_b)].any()
+            or fixed[np.ix_(beside & apart[b], joined[a] & into_b)].any()
+        )
+
+    while found := [(a, b) for a, b in np.argwhere(edges & ~fixed) if cannot_turn(a, b)]:
+        fixed[tuple(np.transpose(found))] = True
+    return np.asarray(fixed)

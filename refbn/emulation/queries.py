@@ -12,7 +12,7 @@ from refbn.bayes.graph import Graph
 from refbn.bayes.labels import is_named_row
 from refbn.bayes.rows import MISSING, Rows, blank_rows
 from refbn.errors import InputError, listing, nearest, notify
-from refbn.formats.tables.columns import headings
+from refbn.formats.tables.cells import headings
 from refbn.formats.tables.rows import as_columns, is_table, read_rows
 from refbn.formats.tables.spelling import Speller
 

@@ -1,9 +1,13 @@
-"""NumPy's .npy and .npz, read without pickle and without trusting the size in a header."""
+"""What the stored formats are made of: a JSON object with a version, and NumPy's .npy and .npz.
+
+Arrays are read without pickle, and without trusting the size in a header.
+"""
 
 import io
 import json
 import math
 import zipfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, Any
@@ -11,13 +15,46 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from refbn.errors import InputError, excerpt, located
-from refbn.formats.documents import load_document
+from refbn.errors import InputError, excerpt, listing, located
 from refbn.formats.output import atomic_file
 from refbn.formats.source import MEGABYTE, Path, label, read_bytes
 from refbn.nn.layer import Array
 
+MAX_VALUES = 20_000_000
 MAX_ARRAY_BYTES = 1024 * MEGABYTE
+
+
+def load_document(text: str) -> dict[str, Any]:
+    """A JSON object. A repeated key is refused, since JSON readers silently keep the last."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        times = Counter(key for key, _ in pairs)
+        if repeated := [key for key in times if times[key] > 1]:
+            raise InputError(f"{listing(repeated)} is given more than once")
+        return dict(pairs)
+
+    if sum(map(text.count, ",[{")) > MAX_VALUES:
+        raise InputError(f"too large: the limit is {MAX_VALUES:,} values")
+    try:
+        document = json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise InputError(f"line {error.lineno}: invalid JSON: {error.msg}") from None
+    except RecursionError:
+        raise InputError("the JSON is nested too deeply") from None
+    except ValueError as error:  # a repeated key, or an integer of thousands of digits
+        raise InputError(str(error)) from None
+    if not isinstance(document, dict):
+        raise InputError("expected a JSON object")
+    return document
+
+
+def require_version(version: object, newest: int) -> None:
+    if type(version) is not int or version < 1:
+        raise InputError(f'"format" must be a whole number, not {excerpt(version)}')
+    if version > newest:
+        raise InputError(
+            f"this has format {version}, newer than this refbn's {newest}; upgrade refbn"
+        )
 
 
 def read_array(path: Path) -> Array:

@@ -56,8 +56,8 @@ def about_model(model: TrainedModel) -> dict[str, Any]:
     return about if model.start is None else about | start
 
 
-def read_model(path: Path) -> tuple[TrainedModel, bool]:
-    """(the model as far as it is trained, whether its run can go on)"""
+def read_model(path: Path) -> tuple[TrainedModel, training.Checkpoint[Weights]]:
+    """(the model as far as it is trained, the checkpoint that holds it)"""
     found = training.load(
         path, lambda about: initial_weights(*_graph_and_settings(about)), kind=KIND
     )
@@ -67,7 +67,7 @@ def read_model(path: Path) -> tuple[TrainedModel, bool]:
     start, earlier = found.about.get("start"), found.about.get("earlier_steps", 0)
     require_count(f"{label(path)}: earlier_steps", earlier)
     model = TrainedModel(graph, found.parameters, settings, found.state.losses)
-    return replace(model, start=start and str(start), earlier_steps=earlier), found.resumable
+    return replace(model, start=start and str(start), earlier_steps=earlier), found
 
 
 def _graph_and_settings(about: dict[str, Any]) -> tuple[Graph, Settings]:

@@ -6,8 +6,9 @@ Attention averages, so what it finds is linear in the frequencies. So is this, f
 plain softmax the model would also have to learn a logarithm to three digits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -26,12 +27,16 @@ from refbn.emulation.model import Model
 from refbn.emulation.prompt import prompt_widths
 from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, listing, notify, require_type
+from refbn.formats.examples import Examples, read_examples
+from refbn.formats.source import Path
+from refbn.formats.tables.rows import Data, ReadOptions, read_rows
 from refbn.learning.episodes import shown
 from refbn.learning.settings import Settings
 from refbn.nn.layer import Array
 from refbn.progress import Progress
 
 IMPLAUSIBLE = 1e-4  # at most this share of the prior's own prompts get a notice for a variable
+AnyModel = TypeVar("AnyModel", bound=Model)
 
 
 def notice_sizes(settings: Settings, sizes: Sequence[int]) -> None:
@@ -161,3 +166,38 @@ def initial_weights(graph: Graph, settings: Settings) -> Weights:
     # It starts by answering with the uniform distribution, from the straight part of softplus.
     read_out = nn.Linear(np.zeros((width, max(graph.sizes))), np.full(max(graph.sizes), 4.0))
     return nn.as_dtype(Weights(read_in, stack.blocks, read_out, scale=None), np.float32)
+
+
+def match_table(
+    model: AnyModel,
+    data: Data,
+    *,
+    network: Path | None = None,
+    states_from_data: bool = False,
+    encoding: str | None = None,
+    rename: Mapping[str, str] | None = None,
+    header: bool = True,
+) -> tuple[AnyModel, Rows]:
+    """(the model under the table's state names, the table as rows of that model's graph)
+
+    A model that was trained on a bare graph fits any two names in each column. Other names come
+    from `network`, or from the table with `states_from_data`. A construction keeps its own.
+    `encoding`, `rename` and `header` are as for load_rows.
+    """
+    options = ReadOptions(encoding, rename, header=header)
+    if not isinstance(require_type(model, Model), TrainedModel):
+        if network is not None or states_from_data:
+            raise InputError("only a trained model takes other states; construct one for them")
+        return model, read_rows(model.graph, data, options)
+    examples = read_examples(network, data, states_from_data, options, model.graph)
+    matched, examples = match_examples(cast(TrainedModel, model), examples)
+    return cast(AnyModel, matched), examples.rows
+
+
+def match_examples(model: TrainedModel, given: Examples) -> tuple[TrainedModel, Examples]:
+    """A trained model under the examples' state names, and the examples in its column order."""
+    model = model.with_graph(given.graph)
+    graph = Graph(model.graph.states, given.graph.parents)
+    rows = given.rows[:, [given.graph.column(name) for name in graph.names]]
+    truth = None if given.truth is None else Network(graph, given.truth.tables)
+    return model, Examples(graph, rows, truth, given.is_drawn)

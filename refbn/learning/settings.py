@@ -8,7 +8,7 @@ from typing import Any
 from refbn.bayes.builtin import GRAPHS
 from refbn.bayes.graph import Graph
 from refbn.bayes.priors import Prior
-from refbn.errors import InputError, listing, nearest, require_count, require_number
+from refbn.errors import InputError, listing, require_count, require_known, require_number
 from refbn.formats.networks.bare_graphs import binary_graph, parse_model_string
 from refbn.training.recipe import OPTIMISERS
 
@@ -135,8 +135,7 @@ LARGE_GRAPH = {
 
 
 def choose_settings(graph: Graph, /, **given: Any) -> Settings:
-    for name in given.keys() - set(NAMES):
-        raise InputError(f"unknown setting {name!r}; {nearest(name, NAMES)}")
+    require_known(given, NAMES)
     require_trainable(graph)
     large = LARGE_GRAPH if math.prod(graph.sizes) > 256 else {}
     unknown = UNKNOWN_GRAPH if given.get("edge_probability", 1) != 1 else {}

@@ -191,9 +191,9 @@ def _save(trial: Trial, plan: Plan, folder: Path) -> Trial:
 
 
 def _load(plan: Plan, folder: Path) -> Trial:
-    model, _ = read_model(path := plan.path(folder))
+    model, checkpoint = read_model(path := plan.path(folder))
     with located(path):
-        found = training.load(path, model.weights, kind=KIND).about.get("trial", {})
+        found = checkpoint.about.get("trial", {})
         try:
             scores, seconds = [Score(**each) for each in found["scores"]], float(found["seconds"])
             stored = Plan(model.graph, model.settings, found["rows"], found["episodes"])

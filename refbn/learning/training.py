@@ -80,12 +80,12 @@ def _beginning(graph: Graph, start: Start, given: dict[str, Any]) -> TrainedMode
 def _to_resume(graph: Graph, checkpoint: Path, given: dict[str, Any]) -> tuple[TrainedModel, bool]:
     """(the model to go on from, whether there is nothing left to do)"""
     working = working_file(checkpoint, KIND)
-    model, resumable = read_model(working if os.path.exists(working) else checkpoint)
+    model, stored = read_model(working if os.path.exists(working) else checkpoint)
     own, done = model.settings, model.earlier_steps + len(model.losses)
     if given.get("steps") == model.earlier_steps + own.steps:
         given = given | {"steps": own.steps}
     settings = choose_settings(graph, **overridden(asdict(own), given))
-    if resumable:  # minimise names whatever differs
+    if stored.resumable:  # minimise names whatever differs
         return replace(model, graph=graph, settings=settings), False
     if model.graph == graph and settings.steps > max(done, own.steps):
         return _beginning(graph, model, given | {"steps": settings.steps - done}), False

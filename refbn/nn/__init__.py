@@ -1,13 +1,18 @@
 """The Transformer in NumPy. Every layer returns (output, backward); see layer.py."""
 
 from refbn.nn.activations import gelu, gelu_tanh, log_softplus, relu, silu, tanh
-from refbn.nn.additive import Additive, additive_attention
 from refbn.nn.attention import attention, attention_weights
+from refbn.nn.attention_variants import (
+    Additive,
+    Linformer,
+    additive_attention,
+    linear_attention,
+    linformer_attention,
+)
 from refbn.nn.block import Block, block
 from refbn.nn.blocked import blocked_attention, windowed_attention
 from refbn.nn.cache import CachedDecoder
 from refbn.nn.decoding import beam_search, greedy_decode, sample_decode
-from refbn.nn.dense import Dense, dense
 from refbn.nn.dropout import dropout, dropper
 from refbn.nn.embedding import embed
 from refbn.nn.encoder_decoder import decoder, encoder
@@ -24,8 +29,6 @@ from refbn.nn.initial import (
     init_transformer,
 )
 from refbn.nn.linear import Linear, linear
-from refbn.nn.linear_attention import linear_attention
-from refbn.nn.linformer import Linformer, linformer_attention
 from refbn.nn.losses import cross_entropy, quantile_loss, soft_cross_entropy, tv_loss
 from refbn.nn.lstm import LSTM, lstm, lstm_states
 from refbn.nn.masks import causal_mask, padding_mask
@@ -50,7 +53,7 @@ from refbn.nn.positions import Rotary, rotary, sinusoids, with_rotary
 from refbn.nn.recorder import Recorder
 from refbn.nn.softmax import log_softmax, softmax
 from refbn.nn.stack import Stack, stack
-from refbn.nn.transformer import Transformer, transformer
+from refbn.nn.transformer import Dense, Transformer, dense, transformer
 from refbn.nn.tree import as_dtype, map_arrays, named_arrays, with_arrays
 
 __all__ = [

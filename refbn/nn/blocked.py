@@ -17,8 +17,8 @@ from typing import Any, TypeAlias, Unpack
 import numpy as np
 
 from refbn.errors import InputError, require_count
+from refbn.nn.arrays import unbroadcast
 from refbn.nn.attention import Options, dot_scores, require_shapes
-from refbn.nn.broadcasting import unbroadcast
 from refbn.nn.layer import Array, Mask, Output, layer
 from refbn.nn.masks import Align, Window, as_bias, as_mask, band, band_mask, restrict
 

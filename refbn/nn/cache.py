@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refbn.errors import InputError
+from refbn.nn.arrays import as_array
 from refbn.nn.attention import Options, attention
-from refbn.nn.dtypes import as_array
 from refbn.nn.encoder_decoder import hide_padding
 from refbn.nn.layer import Array, Mask, Output, identity, no_backward
 from refbn.nn.multi_head import MultiHead

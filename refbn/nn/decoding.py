@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from refbn.errors import InputError, listing, require_count, require_number
+from refbn.nn.arrays import as_array
 from refbn.nn.cache import CachedDecoder
-from refbn.nn.dtypes import as_array
 from refbn.nn.layer import Array, Mask
 from refbn.nn.softmax import log_softmax, softmax
 from refbn.nn.transformer import Transformer

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from refbn.errors import InputError
-from refbn.nn.dtypes import as_array
+from refbn.nn.arrays import as_array
 from refbn.nn.layer import Array, Output, layer
 
 

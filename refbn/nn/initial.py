@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from refbn.errors import InputError, require_count
-from refbn.nn.additive import Additive
+from refbn.nn.attention_variants import Additive, Linformer
 from refbn.nn.block import Block
 from refbn.nn.feed_forward import FeedForward
 from refbn.nn.linear import Linear
-from refbn.nn.linformer import Linformer
 from refbn.nn.lstm import LSTM
 from refbn.nn.multi_head import MultiHead
 from refbn.nn.norms import LayerNorm, Norm, RMSNorm

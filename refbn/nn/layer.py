@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refbn.errors import InputError
-from refbn.nn.dtypes import Array as Array
-from refbn.nn.dtypes import as_array, float_dtype, narrowed, widened
+from refbn.nn.arrays import Array as Array
+from refbn.nn.arrays import as_array, float_dtype, narrowed, widened
 from refbn.nn.tree import map_arrays, named_arrays
 
 Mask: TypeAlias = NDArray[np.bool_]  # True where a query may look at a key

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refbn.errors import InputError, require_number
-from refbn.nn.dtypes import as_array
+from refbn.nn.arrays import as_array
 from refbn.nn.embedding import as_ids
 from refbn.nn.layer import Array, Output, layer
 from refbn.nn.softmax import log_softmax, row_peak

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refbn.errors import InputError, require_count
-from refbn.nn.broadcasting import require_broadcast, unbroadcast
-from refbn.nn.dtypes import as_array
+from refbn.nn.arrays import as_array, require_broadcast, unbroadcast
 from refbn.nn.layer import Array, Mask, Output
 
 Align: TypeAlias = Literal["top-left", "bottom-right"]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from refbn.errors import InputError, require_count
+from refbn.nn.arrays import as_array
 from refbn.nn.attention import Attend, attention
-from refbn.nn.dtypes import as_array
 from refbn.nn.grouped import grouped_attention
 from refbn.nn.layer import Array, Output, layer
 from refbn.nn.linear import Linear, linear

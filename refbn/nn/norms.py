@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from refbn.errors import InputError
-from refbn.nn.broadcasting import unbroadcast
+from refbn.nn.arrays import unbroadcast
 from refbn.nn.layer import Array, Output, layer
 from refbn.nn.tree import Summarised
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refbn.errors import InputError, require_count, require_number
-from refbn.nn.dtypes import Array, as_array, narrowed, widened
+from refbn.nn.arrays import Array, as_array, narrowed, widened
 from refbn.nn.tree import Tree, arrays_and_settings, map_arrays, named_arrays, require_no_gradient
 
 

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from refbn.errors import InputError, require_count, require_number
+from refbn.nn.arrays import as_array, require_broadcast
 from refbn.nn.attend import with_mask
 from refbn.nn.attention import Attend
-from refbn.nn.broadcasting import require_broadcast
-from refbn.nn.dtypes import as_array
 from refbn.nn.layer import Array, Mask, Output, layer
 
 

@@ -12,10 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refbn.errors import InputError, listing
+from refbn.nn.activations import activation
+from refbn.nn.arrays import as_array, require_broadcast, unbroadcast
 from refbn.nn.attention import Attend, attention
-from refbn.nn.broadcasting import require_broadcast, unbroadcast
-from refbn.nn.dense import Dense, dense
-from refbn.nn.dtypes import as_array
 from refbn.nn.embedding import embed
 from refbn.nn.encoder_decoder import hide_padding
 from refbn.nn.layer import Array, Elementwise, Mask, Output, identity, layer, no_backward
@@ -30,6 +29,28 @@ POSITIONS = ("sinusoidal", "learned", "rotary", "none")
 
 # (field of Transformer, gradient). A field that is tied, and so used twice, has two shares.
 Shares: TypeAlias = list[tuple[str, Any]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dense(Summarised):
+    linear: Linear
+    activation: str
+    norm: Norm = None
+
+
+@layer
+def dense(p: Dense, x: Array) -> Output[tuple[Dense, Array]]:
+    """y = norm(activation(x W + b)): what BERT puts before its output.  (..., in) -> (..., out)"""
+    hidden, back_linear = linear(p.linear, x)
+    active, back_activation = activation(p.activation)(hidden)
+    y, back_norm = normalise(p.norm, active)
+
+    def backward(dy: Array) -> tuple[Dense, Array]:
+        d_norm, d_active = back_norm(dy)
+        d_linear, dx = back_linear(back_activation(d_active))
+        return replace(p, linear=d_linear, norm=d_norm), dx
+
+    return y, backward
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from scipy import sparse
 
 from refbn.errors import InputError, excerpt
-from refbn.nn.dtypes import Array
+from refbn.nn.arrays import Array
 
 Tree = TypeVar("Tree")
 ARRAYS = (np.ndarray, sparse.sparray, sparse.spmatrix)

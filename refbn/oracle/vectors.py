@@ -11,8 +11,7 @@ import numpy as np
 
 from refbn.errors import InputError, listing, located, require_count
 from refbn.formats import source
-from refbn.formats.archives import read_array
-from refbn.formats.documents import load_document, require_version
+from refbn.formats.archives import load_document, read_array, require_version
 from refbn.formats.output import atomic_folder
 from refbn.formats.source import MEGABYTE, file_inside, read_source
 from refbn.nn.layer import Array

@@ -2,8 +2,7 @@
 
 from refbn.pretrained.loading import load
 from refbn.pretrained.model import AttentionMaps, LanguageModel
-from refbn.pretrained.sentence_vectors import embed
-from refbn.pretrained.tasks import Answer, answer, complete, entail, summarise
+from refbn.pretrained.tasks import Answer, answer, complete, embed, entail, summarise
 
 __all__ = [
     "Answer",

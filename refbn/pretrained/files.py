@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from refbn.errors import InputError, excerpt, located
-from refbn.formats.documents import load_document
+from refbn.formats.archives import load_document
 from refbn.formats.source import MEGABYTE, Path, file_inside, read_source
 
 WANTED = [

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refbn import nn
-from refbn.errors import InputError, listing, nearest, notify, require_count
+from refbn.errors import InputError, listing, notify, require_count, require_known
 from refbn.nn.decoding import Tokens
 from refbn.nn.embedding import as_ids
 from refbn.nn.layer import Array
@@ -69,8 +69,7 @@ class Rules:
 
 def settings_of(lm: LanguageModel, given: Mapping[str, Any]) -> Config:
     """Those of generation_config.json, or else of config.json, under the given ones."""
-    for name in given.keys() - set(SETTINGS):
-        raise InputError(f"unknown setting {name!r}; {nearest(name, SETTINGS)}")
+    require_known(given, SETTINGS)
     own = lm.folder.document("generation_config.json")
     own = own or {key: value for key, value in lm.config.items() if key in KEYS}
     if "max_length" in given:

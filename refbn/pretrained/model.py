@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from refbn import nn
 from refbn.errors import InputError, located
-from refbn.nn.dtypes import as_array
+from refbn.nn.arrays import as_array
 from refbn.nn.embedding import as_ids
 from refbn.nn.layer import Array, Mask
 from refbn.nn.transformer import final_states, read_out

@@ -11,8 +11,7 @@ from refbn.bayes.wording import conditional, describe_rows, missing_cells, paren
 from refbn.emulation.comparison import Comparison
 from refbn.emulation.proof import Proof
 from refbn.emulation.queries import SMALL_TABLE, example_variable
-from refbn.report.tables import as_count
-from refbn.report.text import columns, paragraph
+from refbn.report.text import as_count, columns, paragraph
 
 DRAWN = 20_000
 

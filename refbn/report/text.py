@@ -1,9 +1,15 @@
-"""Aligned columns and wrapped paragraphs for a terminal."""
+"""Text for a terminal: wrapped paragraphs, aligned columns, and a network's tables."""
 
 import textwrap
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from refbn.bayes.network import Network
+from refbn.bayes.wording import conditional, parent_states
 from refbn.markup import printable
 
 
@@ -28,3 +34,24 @@ def columns(header: Sequence[str], rows: Iterable[Sequence[object]], left: int =
 def _width(text: str) -> int:
     wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
     return len(text) + wide - sum(unicodedata.category(c) in ("Mn", "Me", "Cf") for c in text)
+
+
+def describe_tables(network: Network, counts: Mapping[str, NDArray[Any]]) -> Iterator[str]:
+    """Each row of each table, beside the number of observations behind it."""
+    graph = network.graph
+    for name, table in network.tables.items():
+        parents, states = graph.parents[name], graph.states[name]
+        matches = counts[name].sum(axis=-1).ravel()
+        lines = [
+            [*given, as_count(n), *(f"{p:.4f}" for p in row)]
+            for given, n, row in zip(
+                parent_states(graph, name), matches, table.reshape(-1, len(states)), strict=True
+            )
+        ]
+        title = conditional(name, ", ".join(parents))
+        yield f"{printable(title)}\n{columns([*parents, 'rows', *states], lines, len(parents))}\n\n"
+
+
+def as_count(n: Any) -> str:
+    """An expected count has a fraction."""
+    return f"{n:,}" if isinstance(n, np.integer) else f"{n:,.1f}"

@@ -11,8 +11,7 @@ import numpy as np
 
 from refbn import nn
 from refbn.errors import InputError, listing, located
-from refbn.formats.archives import read_archive, write_archive
-from refbn.formats.documents import require_version
+from refbn.formats.archives import read_archive, require_version, write_archive
 from refbn.formats.source import Path, label
 from refbn.nn.layer import Array
 from refbn.nn.tree import Tree, dense, rebuild

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import refbn
 from refbn import Graph, InputError, InputNotice, Network, nn
 from refbn.bayes.rows import hide
-from refbn.emulation.em.fast_block import FastBlock
+from refbn.emulation.em.fast import FastBlock
 from tests.emulation.generators import compare
 from tests.independent import completions, enumerated_em_step, fit_p_value, largest_difference
 from tests.strategies import graphs, networks, rows_with_gaps, seeds

@@ -10,9 +10,14 @@ from hypothesis import strategies as st
 
 import refbn
 from refbn import InputError
-from refbn.emulation.counting.explanation import last_attention as recording
-from refbn.emulation.counting.explanation.last_attention import last_attention, merged_context
-from refbn.emulation.counting.explanation.prediction import Explainer, influences, kept_cells
+from refbn.emulation.counting.explanation import prediction
+from refbn.emulation.counting.explanation.prediction import (
+    Explainer,
+    influences,
+    kept_cells,
+    last_attention,
+    merged_context,
+)
 from refbn.emulation.counting.fast.pruning import Pruner
 from refbn.emulation.editing import with_sharpness
 from refbn.emulation.queries import complete_query, example_variable
@@ -144,7 +149,7 @@ def test_another_sharpness_keeps_a_constructions_other_settings():
 def test_too_many_different_rows_are_refused():
     model, rows = refbn.construct(refbn.load_graph("[A][B|A]")), [[0, 0], [0, 1], [1, 0], [0, 0]]
     query = np.array([[0, 0]])
-    with mock.patch.object(recording, "MAX_TOKENS", 3):
+    with mock.patch.object(prediction, "MAX_TOKENS", 3):
         (found,) = explain(model, model.graph, np.array(rows), query, "B", None)
         assert found.answer == pytest.approx([2 / 3, 1 / 3])
         with pytest.raises(InputError, match="tells 4 of these rows apart"):

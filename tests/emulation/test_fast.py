@@ -16,7 +16,7 @@ import refbn
 from refbn import InputError, nn
 from refbn.bayes.distinct import count_distinct, merge
 from refbn.emulation.counting import fast
-from refbn.emulation.counting.fast import connections, merging, tabulation
+from refbn.emulation.counting.fast import merging, pruning, tabulation
 from refbn.emulation.counting.fast.merging import merged_forward
 from refbn.emulation.counting.fast.pruning import Pruned, Pruner, is_prunable
 from refbn.emulation.prompt import encode
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:the evidence on")  # queries hav
 SWITCHES = [
     (tabulation, {"MIN_GAIN": 0}),
     (tabulation, {"SCORES_AT_ONCE": 9, "TABLE_ROWS_AT_ONCE": 2}),
-    (connections, {"MAX_DENSE": 0}),
+    (pruning, {"MAX_DENSE": 0}),
     (refbn.bayes.distinct, {"ROWS_AT_ONCE": 3}),
     (fast, {"MIN_QUERIES": 2, "MAX_SCORES": 1}),
 ]
@@ -100,7 +100,7 @@ def test_padding_with_a_huge_score_changes_nothing():
 
 def test_a_wire_that_is_stored_in_two_parts():
     parts = sparse.csr_array(([1.0, 2.0, 0.0], [1, 1, 2], [0, 3]), shape=(1, 3))
-    layer = connections.Connections(nn.Linear(parts))
+    layer = pruning.Connections(nn.Linear(parts))
     assert layer.between(np.array([0]), np.arange(3)).weight.tolist() == [[0, 3, 0]]
     assert layer.reach(np.array([0])).tolist() == [False, True, False]
     assert parts.nnz == 3  # the user's array is left as it was
@@ -250,8 +250,8 @@ def test_a_part_of_a_layer(seed, most_dense):
     rng = np.random.default_rng(seed)
     weight, bias = (rng.normal(size=size) * (rng.random(size) < 0.3) for size in [(6, 7), 7])
     inputs, outputs = rng.permutation(6)[: rng.integers(7)], rng.permutation(7)[: rng.integers(8)]
-    layer = connections.Connections(nn.Linear(weight, bias))
-    with mock.patch.object(connections, "MAX_DENSE", most_dense):
+    layer = pruning.Connections(nn.Linear(weight, bias))
+    with mock.patch.object(pruning, "MAX_DENSE", most_dense):
         part = layer.between(inputs, outputs)
     assert np.array_equal(sparse.coo_array(part.weight).toarray(), weight[inputs][:, outputs])
     assert np.array_equal(part.bias, bias[outputs])

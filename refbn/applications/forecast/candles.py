@@ -8,8 +8,7 @@ import numpy as np
 from refbn.applications import market_files
 from refbn.errors import InputError, notify
 from refbn.formats.source import Path
-from refbn.formats.tables.cells import Cells
-from refbn.formats.tables.columns import column_cells, headings
+from refbn.formats.tables.cells import Cells, column_cells, headings
 from refbn.formats.tables.numbers import is_number, read_numbers
 from refbn.formats.tables.times import Times, parse_times, show_time
 from refbn.nn.layer import Array

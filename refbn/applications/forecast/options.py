@@ -7,7 +7,7 @@ from typing import Any
 
 from refbn.applications.forecast.features import QUANTILES
 from refbn.applications.validation import MAX_STEPS
-from refbn.errors import InputError, excerpt, nearest, require_count, require_number
+from refbn.errors import InputError, excerpt, require_count, require_known, require_number
 
 WINDOWED_CONTEXT = 256
 MAX_CONTEXT, MAX_FULL_CONTEXT = 16_384, 1024
@@ -54,8 +54,7 @@ NAMES = [each.name for each in fields(Options)]
 
 def choose_options(**given: Any) -> Options:
     """A window makes a long context cheap, so it lengthens the default one."""
-    if unknown := [name for name in given if name not in NAMES]:
-        raise InputError(f"unknown setting {unknown[0]!r}; {nearest(unknown[0], NAMES)}")
+    require_known(given, NAMES)
     require_count("steps", given.get("steps", 1), least=1, most=MAX_STEPS)
     windowed: dict[str, Any] = {} if given.get("window") is None else {"context": WINDOWED_CONTEXT}
     return Options(**(windowed | given))

@@ -21,7 +21,7 @@ from refbn.applications.translation.translator import (
     save_translator,
 )
 from refbn.applications.translation.vocabulary import END, PAD, START, Vocabulary, learn_vocabulary
-from refbn.errors import InputError, nearest, notify
+from refbn.errors import InputError, notify, require_known
 from refbn.formats.source import Path
 from refbn.nn.layer import Array
 from refbn.progress import Progress
@@ -40,8 +40,7 @@ def train_translator(
     **settings: int,
 ) -> Translator:
     """Learn from sentences and their translations. The settings are `refbn translate`'s flags."""
-    if unknown := [name for name in settings if name not in LIMITS]:
-        raise InputError(f"unknown setting {unknown[0]!r}; {nearest(unknown[0], LIMITS)}")
+    require_known(settings, LIMITS)
     corpus = as_pairs("sources", sources, "targets", targets)
     return fit_translator(corpus, Settings(**settings), checkpoint, progress)
 

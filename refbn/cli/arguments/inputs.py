@@ -21,7 +21,7 @@ from refbn.formats.networks.files import resolve
 from refbn.formats.source import label, short_label
 from refbn.formats.tables.rows import ReadOptions
 from refbn.learning.checkpoints import load_model
-from refbn.learning.state_names import match_examples
+from refbn.learning.model import match_examples
 from refbn.randomness import generator
 
 CONSTRUCTION_FLAGS = {

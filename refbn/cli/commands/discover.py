@@ -9,7 +9,7 @@ from refbn.cli.terminal import print_json
 from refbn.formats.networks.files import network_formatter
 from refbn.formats.source import short_label
 from refbn.report import discovery as report
-from refbn.report.graph_plot import plot
+from refbn.report.discovery import plot
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -11,9 +11,9 @@ from refbn.formats.source import short_label
 from refbn.learning.checkpoints import BUILT_IN, load_model
 from refbn.learning.evaluation import EPISODES, ROWS, evaluate
 from refbn.learning.held_out import SPLITS
+from refbn.learning.model import match_table
 from refbn.learning.probes import probe
 from refbn.learning.settings import PRIOR
-from refbn.learning.state_names import match_table
 from refbn.report import evaluation as report
 
 

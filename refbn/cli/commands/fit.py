@@ -19,7 +19,7 @@ from refbn.cli.terminal import progress_line, tell
 from refbn.formats.networks.files import network_formatter
 from refbn.formats.networks.network_json import format_json
 from refbn.markup import plural
-from refbn.report.tables import describe_tables
+from refbn.report.text import describe_tables
 
 
 def add_arguments(parser: ArgumentParser) -> None:

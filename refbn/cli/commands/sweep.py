@@ -10,8 +10,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from refbn.cli.arguments import options, outputs, training
-from refbn.cli.process import ignore_interrupts
-from refbn.cli.terminal import progress_line, tell
+from refbn.cli.terminal import ignore_interrupts, progress_line, tell
 from refbn.errors import InputError, excerpt, nearest, require_count
 from refbn.formats.output import is_stream
 from refbn.formats.tables.writer import delimiter_for

@@ -11,8 +11,8 @@ from refbn.bayes.rows import MISSING, Rows, show_only
 from refbn.emulation.comparison import Claim, Pass, Reference
 from refbn.emulation.design import Design, Kind, Question, Tokens
 from refbn.emulation.em.explanation import explain
-from refbn.emulation.em.fast import Loop, loops, most_tokens
-from refbn.emulation.em.tokens import complete, encode_context, encode_queries
+from refbn.emulation.em.fast import Loop, loops
+from refbn.emulation.em.tokens import complete, encode_context, encode_queries, most_tokens
 from refbn.emulation.em.weights import LEAST_PRIOR, LoopedEM, pseudo_count
 from refbn.emulation.explanation import Explanation
 from refbn.emulation.passes import plain_pass, require_prompt_fits

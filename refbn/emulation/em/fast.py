@@ -1,16 +1,23 @@
-"""The fast pass of the looped model: the weights run one loop at a time, on fast_block.py.
+"""The fast pass of the looped model: the weights run one loop at a time, and nothing twice.
 
-Two more shortcuts need the proof. Equal rows share their tokens, whose scores in block M gain
-ln(copies). And a query goes through the last loop alone, since each loop clears what it held.
+Two identities hold for any weights. Tokens with equal queries get equal output from a head. And
+units that read the same few entries, as the rungs of a ladder do, give equal output wherever those
+entries are equal.
+
+Two more need the proof. Equal rows share their tokens, whose scores in block M gain ln(copies). And
+a query goes through the last loop alone, since each loop clears what it held.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from refbn import nn
 from refbn.bayes.distinct import merge
@@ -22,25 +29,107 @@ from refbn.bayes.wording import row_number
 from refbn.emulation.circuits import match_error
 from refbn.emulation.comparison import Pass
 from refbn.emulation.design import Design
-from refbn.emulation.em.fast_block import FastBlock
 from refbn.emulation.em.tokens import (
     IMPOSSIBLE,
     LEAST_PROBABILITY,
-    MAX_COMPLETIONS,
     USE_PLAIN_EM,
     Completions,
     complete,
     encode_context,
     encode_queries,
+    most_tokens,
     stream_layout,
 )
 from refbn.emulation.generation import Predict
-from refbn.emulation.transformer import Weights
 from refbn.errors import InputError
-from refbn.nn.layer import Array
+from refbn.nn.attention import dot_scores
+from refbn.nn.block import pre_and_post_norms
+from refbn.nn.layer import Array, Output, no_backward
+from refbn.nn.norms import normalise
 from refbn.progress import Progress, steps
 
-MAX_CELLS = 50_000_000  # tokens times the widest layer that is computed for them all at once
+CELLS_AT_ONCE = 2**18  # 2 MB, which stays in the cache
+MIN_GROUP = 32  # units; for fewer, finding the repeats costs more than it saves
+
+
+class Group(NamedTuple):
+    reads: NDArray[np.integer]
+    writes: NDArray[np.integer]
+    units: nn.FeedForward  # from those entries to those
+
+
+class FastBlock:
+    """block(x, context) is what nn.block gives the tokens x, if they see just the context.
+
+    `key_bias` is added to the scores of the context's tokens.  (Q, D), (T, D) -> (Q, D)
+    """
+
+    def __init__(self, block: nn.Block, scale: float | None, key_bias: Array | float = 0) -> None:
+        if block.cross is not None:
+            raise InputError("a block with cross-attention needs a memory")
+        self._block, self._scale, self._key_bias = block, scale, np.asarray(key_bias)
+        self._groups, self._rest = _split(block.feed_forward)
+
+    def __call__(self, x: Array, context: Array) -> Array:
+        pre, post = pre_and_post_norms(self._block)
+        asking, source = normalise(pre.attention, x)[0], normalise(pre.attention, context)[0]
+        y, _ = nn.multi_head(self._block.attention, asking, source, attend=self._attend)
+        x, _ = normalise(post.attention, x + y)
+        return normalise(post.feed_forward, x + self._feed(normalise(pre.feed_forward, x)[0]))[0]
+
+    def _attend(self, q: Array, k: Array, v: Array) -> Output[tuple[Array, ...]]:
+        def head(h: int) -> Array:
+            def averages(queries: Array) -> Array:
+                scores, _ = dot_scores(queries, k[h], scale=self._scale)
+                return np.asarray(nn.softmax(scores + self._key_bias)[0] @ v[h])
+
+            return once_each(averages, q[h], cost=k.shape[1])
+
+        return np.stack([head(h) for h in range(len(q))]), no_backward
+
+    def _feed(self, x: Array) -> Array:
+        y, _ = nn.feed_forward(self._rest, x)
+        for reads, writes, units in self._groups:
+
+            def output(inputs: Array, units: nn.FeedForward = units) -> Array:
+                return nn.feed_forward(units, inputs)[0]
+
+            y[:, writes] += once_each(output, x[:, reads], cost=units.up.weight.shape[1])
+        return y
+
+
+def once_each(f: Callable[[Array], Array], x: Array, cost: int) -> Array:
+    """f(x), for an f that treats each row alone and takes `cost` cells of memory for it."""
+    if not x.size:
+        return f(x)
+    as_bytes = np.ascontiguousarray(x).view(f"V{x.shape[1] * x.itemsize}").ravel()
+    _, first, which = np.unique(as_bytes, return_index=True, return_inverse=True)
+    size = max(1, CELLS_AT_ONCE // cost)
+    parts = [f(x[first[start : start + size]]) for start in range(0, len(first), size)]
+    return np.concatenate(parts)[which]
+
+
+def _split(p: nn.FeedForward) -> tuple[list[Group], nn.FeedForward]:
+    """The long runs of units that read the same entries, and a feed-forward of all the others."""
+    up, down = sparse.csc_array(p.up.weight), sparse.csr_array(p.down.weight)
+    n_units = up.shape[1]
+    bias = np.zeros(n_units) if p.up.bias is None else p.up.bias
+    reads = abs(up.sign())
+    changes = np.flatnonzero(abs(reads[:, 1:] - reads[:, :-1]).sum(axis=0)) + 1
+    groups, is_other = [], np.ones(n_units, bool)
+    for start, end in itertools.pairwise([0, *changes, n_units]):
+        if end - start >= MIN_GROUP:
+            own_up, own_down = up[:, start:end], down[start:end]
+            read, written = np.unique(own_up.indices), np.unique(own_down.indices)
+            first = nn.Linear(own_up[read].toarray(), bias[start:end])
+            second = nn.Linear(own_down[:, written].toarray())
+            groups.append(Group(read, written, nn.FeedForward(first, second, p.activation)))
+            is_other[start:end] = False
+    first, second = (
+        nn.Linear(up[:, is_other], bias[is_other]),
+        nn.Linear(down[is_other], p.down.bias),
+    )
+    return groups, nn.FeedForward(first, second, p.activation)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,12 +197,6 @@ def loops(
         if converged and schedule.steps is None:
             break
     schedule.notice_end(converged)
-
-
-def most_tokens(weights: Weights) -> int:
-    heads = [block.attention for block in weights.blocks]
-    widest = max(max(*each.key.weight.shape, *each.value.weight.shape) for each in heads)
-    return min(MAX_COMPLETIONS, MAX_CELLS // int(widest))
 
 
 def _answers(

@@ -18,6 +18,7 @@ from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.bayes.rows import MISSING, Rows, show_only
 from refbn.emulation.prompt import value_meanings
+from refbn.emulation.transformer import Weights
 from refbn.emulation.wiring import Layout
 from refbn.errors import InputError
 from refbn.nn.layer import Array
@@ -25,6 +26,7 @@ from refbn.nn.layer import Array
 ROW_BITS = 15
 MAX_COMPLETIONS = 20_000  # so no row's number needs more bits
 LEAST_PROBABILITY = 1e-250  # of a row; the sum circuit needs room below it
+MAX_CELLS = 50_000_000  # tokens times the widest layer that is computed for them all at once
 IMPOSSIBLE = -1e4  # stands for ln 0, which a matrix product cannot take; its exp is exactly 0
 USE_PLAIN_EM = (
     "`refbn fit --missing em` runs the same EM without a transformer, and has no such limit"
@@ -34,6 +36,12 @@ USE_PLAIN_EM = (
 class Completions(NamedTuple):
     cells: Rows  # (C, M), with none missing
     row: NDArray[np.int64]  # (C,): the row that each completes, in rising order
+
+
+def most_tokens(weights: Weights) -> int:
+    heads = [block.attention for block in weights.blocks]
+    widest = max(max(*each.key.weight.shape, *each.value.weight.shape) for each in heads)
+    return min(MAX_COMPLETIONS, MAX_CELLS // int(widest))
 
 
 def complete(graph: Graph, rows: Rows, most: int = MAX_COMPLETIONS) -> Completions:

@@ -9,7 +9,7 @@ import numpy as np
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.errors import InputError
-from refbn.formats.documents import load_document, require_version
+from refbn.formats.archives import load_document, require_version
 from refbn.formats.networks.assembly import assemble
 
 FORMAT = 1

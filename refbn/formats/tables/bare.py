@@ -14,7 +14,7 @@ from refbn.bayes.names import distinct_names
 from refbn.bayes.rows import Rows
 from refbn.errors import InputError, excerpt, listing, located, nearest, notify, require_count
 from refbn.formats.source import label, read_source
-from refbn.formats.tables.cells import Cells
+from refbn.formats.tables.cells import Cells, column_cells, headings
 from refbn.formats.tables.column_types import (
     BINS,
     BinsWanted,
@@ -23,7 +23,6 @@ from refbn.formats.tables.column_types import (
     as_cutting,
     treat,
 )
-from refbn.formats.tables.columns import column_cells, headings
 from refbn.formats.tables.header import whole_sheet
 from refbn.formats.tables.numbers import column_numbers
 from refbn.formats.tables.rows import (

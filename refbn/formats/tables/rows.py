@@ -19,8 +19,7 @@ from refbn.bayes.names import distinct_names
 from refbn.bayes.rows import Rows
 from refbn.errors import InputError, excerpt, listing, located, nearest, notify, require_count
 from refbn.formats.source import MEGABYTE, Path, Source, label, read_source
-from refbn.formats.tables.cells import Cells, match_columns, no_column
-from refbn.formats.tables.columns import column_cells, headings
+from refbn.formats.tables.cells import Cells, column_cells, headings, match_columns, no_column
 from refbn.formats.tables.header import whole_sheet
 from refbn.formats.tables.reader import DELIMITERS, Sheet, find_sheet, top_records
 from refbn.formats.tables.records import filled, is_decoration

@@ -8,7 +8,7 @@ import numpy as np
 
 from refbn import nn
 from refbn.errors import require_number
-from refbn.nn.broadcasting import unbroadcast
+from refbn.nn.arrays import unbroadcast
 from refbn.nn.layer import Array, Output
 from refbn.oracle.arrays import LAYOUTS, LENGTHS, length_regime, numbers, stored
 from refbn.oracle.choices import Picker

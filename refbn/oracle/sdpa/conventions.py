@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refbn.errors import InputError, listing, nearest, require_count, require_number
+from refbn.errors import InputError, listing, nearest, require_count, require_known, require_number
 from refbn.nn.layer import Array
 from refbn.oracle.arrays import LENGTHS
 
@@ -141,8 +141,7 @@ def settings_for(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Setti
     changes = dict(given)
     if (preset := changes.pop("preset", None)) is not None and preset not in PRESETS:
         raise InputError(f"preset must be one of {listing(PRESETS)}, not {preset!r}")
-    for name in changes.keys() - set(FIELDS):
-        raise InputError(f"unknown setting {name!r}; {nearest(name, FIELDS)}")
+    require_known(changes, FIELDS)
     try:
         return Settings(**{**defaults, **PRESETS.get(preset or "", {}), **changes})
     except TypeError as error:

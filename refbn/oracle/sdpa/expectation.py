@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from refbn.nn.arrays import unbroadcast
 from refbn.nn.attention import score_scale
-from refbn.nn.broadcasting import unbroadcast
 from refbn.nn.layer import Array
 from refbn.oracle.kind import Case, Expected, Rows
 from refbn.oracle.precision import SAFETY, Precision

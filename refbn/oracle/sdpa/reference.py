@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from refbn import nn
 from refbn.errors import InputError
+from refbn.nn.arrays import require_broadcast, unbroadcast
 from refbn.nn.attention import dot_scores, require_shapes
-from refbn.nn.broadcasting import require_broadcast, unbroadcast
 from refbn.nn.layer import Array, Mask, Output
 from refbn.nn.masks import Align, Window, restrict
 from refbn.nn.softmax import row_peak

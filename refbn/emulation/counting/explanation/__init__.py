@@ -1,6 +1,6 @@
 """One prediction of a model that reads a token for each row, beside the count that it should equal.
 
-prediction.py   the numbers, from last_attention.py
+prediction.py   the numbers
 text.py         those in words
 page.py         every target and sharpness for the page, with the weights from matrices.py
 """

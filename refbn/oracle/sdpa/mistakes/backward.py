@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
+from refbn.nn.arrays import unbroadcast
 from refbn.nn.attention import score_scale
-from refbn.nn.broadcasting import unbroadcast
 from refbn.oracle.kind import UNPREDICTABLE, Case, Mistake, Results
 from refbn.oracle.sdpa.meaning import empty_rows, evaluate, per_head, restricted
 from refbn.oracle.sdpa.mistakes.parts import scores, weights

@@ -1,17 +1,26 @@
-"""Kernel linear attention (Katharopoulos et al.): (q k') v regrouped as q (k' v)."""
+"""Three other ways to attend.
+
+linear      Katharopoulos et al.: a kernel in place of softmax, so (q k') v regroups as q (k' v)
+Linformer   Wang et al.: project the sequence down to r positions, and then attend
+additive    Bahdanau et al.: a one-layer network scores each pair
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 
 from refbn.errors import InputError, require_count
-from refbn.nn.attention import require_shapes
+from refbn.nn.arrays import unbroadcast
+from refbn.nn.attention import attention, require_shapes
 from refbn.nn.layer import Array, Mask, Output, layer
-from refbn.nn.masks import as_mask
-from refbn.nn.softmax import row_peak
+from refbn.nn.linear import Linear, linear
+from refbn.nn.masks import Restrictions, as_mask, restrict
+from refbn.nn.softmax import row_peak, softmax
+from refbn.nn.tree import Summarised
 
 Part: TypeAlias = Any  # the index [..., start:stop, :]
 Rows: TypeAlias = Callable[[Part], Array]  # a matrix made a tile at a time, so it is never whole
@@ -115,3 +124,73 @@ def _product(
         a_tile, b_tile, c_tile = a(part), b(part), c(part)
         yield part, a_tile @ state + triangle(a_tile @ b_tile.mT) @ c_tile
         state = state + b_tile.mT @ c_tile
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Linformer(Summarised):
+    keys: Array  # E (r, S)
+    values: Array  # F (r, S)
+
+
+@layer
+def linformer_attention(
+    p: Linformer, q: Array, k: Array, v: Array, *, scale: float | None = None
+) -> Output[tuple[Linformer, Array, Array, Array]]:
+    """y = attention(q, E k, F v).  (..., T, K), (..., S, K), (..., S, V) -> (..., T, V)
+
+    E and F mix all positions, so the length is fixed and there is no causal form.
+    """
+    require_shapes(q, k, v)
+    if p.keys.shape != p.values.shape or p.keys.shape[1:] != (k.shape[-2],):
+        raise InputError(
+            f"a Linformer is built for one length: its projections (r, S) are {p.keys.shape} and "
+            f"{p.values.shape}, but k (..., S, K) is {k.shape}"
+        )
+    y, back_attention = attention(q, p.keys @ k, p.values @ v, scale=scale)
+
+    def backward(dy: Array) -> tuple[Linformer, Array, Array, Array]:
+        dq, d_short_k, d_short_v = back_attention(dy)  # (..., r, K), (..., r, V)
+        d_keys = unbroadcast(d_short_k @ k.mT, p.keys.shape)
+        d_values = unbroadcast(d_short_v @ v.mT, p.values.shape)
+        return Linformer(d_keys, d_values), dq, p.keys.T @ d_short_k, p.values.T @ d_short_v
+
+    return y, backward
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Additive(Summarised):
+    query: Linear  # query width -> hidden
+    key: Linear  # key width -> hidden
+    score: Linear  # hidden -> 1
+
+
+@layer
+def additive_attention(
+    p: Additive, q: Array, k: Array, v: Array, **restrictions: Unpack[Restrictions]
+) -> Output[tuple[Any, ...]]:
+    """y = softmax(s) v,  s[t, j] = w' tanh(W q_t + U k_j).  q and k may differ in width.
+
+    q (..., T, any), k (..., S, any), v (..., S, V) -> (..., T, V)
+
+    It holds a (T, S, hidden) array where a dot product needs (T, S), which is why it lost.
+    backward gives (d_additive, dq, dk, dv), and d_bias if there is a bias.
+    """
+    projected_q, back_query = linear(p.query, q)
+    projected_k, back_key = linear(p.key, k)
+    require_shapes(projected_q, projected_k, v)
+    hidden = np.tanh(projected_q[..., :, None, :] + projected_k[..., None, :, :])
+    scores, back_score = linear(p.score, hidden)
+    if scores.shape[-1] != 1:
+        raise InputError(f"the score weight must have shape (hidden, 1): {p.score.weight.shape}")
+    allowed, back_restrict = restrict(scores[..., 0], **restrictions)
+    weights, back_softmax = softmax(allowed)
+
+    def backward(dy: Array) -> tuple[Any, ...]:
+        d_scores, *d_bias = back_restrict(back_softmax(dy @ v.mT))
+        d_score, d_hidden = back_score(d_scores[..., None])
+        d_sum = d_hidden * (1 - hidden * hidden)
+        d_query, dq = back_query(d_sum.sum(axis=-2))  # each query met every key
+        d_key, dk = back_key(d_sum.sum(axis=-3))
+        return Additive(d_query, d_key, d_score), dq, dk, weights.mT @ dy, *d_bias
+
+    return weights @ v, backward

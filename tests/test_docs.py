@@ -68,7 +68,7 @@ def test_commands(page, run, tmp_path):
 
 def test_the_readmes_output_is_real(run):
     (output,) = blocks(PAGES[0], "text")
-    assert output in run("emulate")[1]
+    assert output in run("emulate", "--plain")[1]
 
 
 @pytest.mark.slow

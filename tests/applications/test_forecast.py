@@ -146,6 +146,7 @@ def test_a_slow_drift_is_not_a_convincing_gain():
     assert sum(convincing(np.repeat(rng.normal(size=20), 50)) for _ in range(200)) < 5
 
 
+@pytest.mark.slow
 def test_a_planted_pattern_is_found_and_a_random_walk_gives_no_skill():
     rng, options = np.random.default_rng(0), Options(context=8, steps=80, ensemble=1)
     planted = as_json(compare(planted_candles(3000, rng), None, options), 0)

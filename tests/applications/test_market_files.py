@@ -174,6 +174,7 @@ def test_bad_books(file, content, message):
         read_books(file(content))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "n", "start", "last_close"),
     [

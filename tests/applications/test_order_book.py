@@ -46,6 +46,7 @@ def test_queue_imbalance_recovers_a_logistic_law():
     assert fitted == pytest.approx(chance, abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_planted_pattern_is_beyond_queue_imbalance(run):
     found = json.loads(run("order-book", "--steps", 120, "--json")[1])
     assert found["beats"] == {"imbalance": True, "majority": True}

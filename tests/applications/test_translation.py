@@ -81,6 +81,7 @@ def test_format_1_opens(run, file):
 SMALL = "--epochs", 1, "--width", 8, "--blocks", 1, "--batch", 4000, "--input", "one"
 
 
+@pytest.mark.slow
 def test_ctrl_c_spares_the_old_model_and_the_run_goes_on_to_the_same_end(run, file, monkeypatch):
     @contextmanager
     def stopping(_):

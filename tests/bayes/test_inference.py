@@ -166,6 +166,7 @@ def test_many_variables_of_one_state_need_no_axes():
     assert probability(network, refbn.impute(network, [[-1] * 93], rng=0)[0]) > 0
 
 
+@pytest.mark.slow
 def test_too_wide_is_refused_with_the_size_unless_the_question_is_narrow():
     network = grid(30)
     graph, corner = network.graph, {"x29_29": 0}

@@ -30,7 +30,7 @@ import pytest
 import scipy.stats  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
-ATTENTION = "softmax masks attention multi_head grouped blocked additive linear_attention linformer"
+ATTENTION = "softmax masks attention multi_head grouped blocked attention_variants"
 PARTS = {
     "bayes": sorted(ROOT.glob("refbn/bayes/*.py")),
     "emulation": sorted(ROOT.glob("refbn/emulation/**/*.py")),

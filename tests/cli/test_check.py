@@ -73,6 +73,7 @@ def test_a_replay_loads_a_function_that_has_no_name_of_its_own(run, file, monkey
     assert oracle.load("refbn.nn:softmax") is nn.softmax
 
 
+@pytest.mark.slow
 def test_a_failure_exits_1_and_its_replay_runs(run):
     status, out, _ = run("check", "mine.py:unscaled")
     assert status == 1

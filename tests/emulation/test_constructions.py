@@ -192,6 +192,7 @@ def test_the_shortcuts_equal_the_plain_pass(case):
     assert model.predict(rows, queries, target) == pytest.approx(plain, abs=1e-12)
 
 
+@pytest.mark.slow
 @given(st.data(), graphs(), seeds)
 def test_one_set_of_weights_serves_any_graph(data, graph, seed):
     model = refbn.construct(Graph(graph.states, {}), kind="any-graph")

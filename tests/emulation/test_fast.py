@@ -57,6 +57,7 @@ def test_fast_equals_plain_for_any_weights(model, seed):
     assert_fast_equals_plain(model, seed)
 
 
+@pytest.mark.slow
 @settings(max_examples=max(200, settings().max_examples))
 @given(edited_constructions(), seeds)
 def test_fast_equals_plain_after_any_edit_of_a_construction(model, seed):
@@ -219,6 +220,7 @@ def test_every_activation_leaves_a_unit_with_no_input_at_zero():
     assert [f(np.zeros(1))[0].item() for f in ACTIVATIONS.values()] == [0] * len(ACTIVATIONS)
 
 
+@pytest.mark.slow
 @given(st.data(), random_models(), seeds)
 def test_any_model_ignores_the_target_and_what_comes_after(data, model, seed):
     graph = model.graph

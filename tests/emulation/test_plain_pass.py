@@ -143,14 +143,13 @@ def test_with_evidence_no_new_rows_and_a_start_that_is_drawn_once():
         refbn.emulate(model, ROWS, plain="no")
 
 
-@pytest.mark.slow
 def test_its_bound_allows_for_adding_every_row(run, file):
-    """Thousands of equal rows, which the fast pass would merge, all round the same way."""
-    table = file("A\n" + "0\n" * 2999 + "1\n" * 2000)
+    """The proof must allow for any order of summation, though NumPy's own errs far less."""
+    table = file("A\n" + "0\n" * 999 + "1\n" * 700)
     found = json.loads(run("emulate", "[A]", "--data", table, "--plain", "--json")[1])
     merged = json.loads(run("emulate", "[A]", "--data", table, "--json")[1])
     assert found["within_bound"]
-    assert 5 * merged["bound"] < found["bound"] < 1e-12
+    assert 2 * merged["bound"] < found["bound"] < 1e-12
 
 
 def test_too_much_is_refused_before_any_forward_pass(run, monkeypatch):

@@ -70,6 +70,7 @@ def damaged(data, content):
     return content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAMPLES)
 @settings(max_examples=100)
 @given(data=st.data())

@@ -23,6 +23,7 @@ def test_the_batched_pass_is_the_plain_one(case):
         assert batched == pytest.approx(model.predict(*prompt), abs=1e-10)
 
 
+@pytest.mark.slow
 @given(episodes())
 def test_the_loss_and_its_gradient(case):
     graph, chosen, _, batch = case

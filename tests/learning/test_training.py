@@ -50,6 +50,7 @@ def sweep_results(executor):
     return [(t.model.settings, fingerprint(t.model.weights), t.scores) for t in trials]
 
 
+@pytest.mark.slow
 def test_a_sweep_is_the_same_on_a_process_pool():
     serial = sweep_results(None)
     assert [(s.seed, s.loss[0]) for s, *_ in serial] == [(0, "t"), (0, "c"), (1, "t"), (1, "c")]

@@ -32,6 +32,7 @@ def test_a_looped_stack_is_its_blocks_in_turn(p, x, mask, loops):
     assert np.array_equal(y, nn.stack(nn.Stack(p.blocks * loops, p.norm), x, mask=mask)[0])
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.data(), normals(4, WIDTH), masks, st.booleans())
 def test_the_gradients_of_tied_blocks_add(data, x, mask, cross):

@@ -42,6 +42,7 @@ def cases(draw):
     return p, rng.integers(VOCABULARY, size=(2, 5)), source
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(cases(), st.sampled_from([0, 0.2]))
 def test_gradients_of_the_whole_model(case, rate):
@@ -51,6 +52,7 @@ def test_gradients_of_the_whole_model(case, rate):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.data(), maybe(norms(3)), normals(2, 4, 3), normals(2, 5, 2))
 def test_gradients_of_stacks_reach_their_inputs(data, norm, x, memory):
@@ -135,6 +137,7 @@ def test_a_wide_beam_is_brute_force_and_a_narrow_one_is_greedy(case, end, penalt
     assert np.array_equal(narrow, nn.greedy_decode(p, prompt[None], 3, end=end, **batched)[0])
 
 
+@pytest.mark.slow
 def test_it_learns_to_reverse_a_sequence():
     rng, state = np.random.default_rng(0), None
     p = nn.as_dtype(nn.init_transformer(6, 32, 1, 4, encoder_blocks=1, rng=rng), np.float32)

@@ -15,7 +15,12 @@ def failure(fn, **settings):
     return caught.value
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+def slow_but_the_first(values):
+    first, *others = values
+    return [first, *(pytest.param(value, marks=pytest.mark.slow) for value in others)]
+
+
+@pytest.mark.parametrize("dtype", slow_but_the_first(["float32", "float64", "float16", "bfloat16"]))
 def test_honest_kernels_pass(dtype):
     kernel = tiled(store=to_bfloat16 if dtype == "bfloat16" else None)
     report = check(kernel, dtype=dtype, grouped=True, seed=1)
@@ -30,8 +35,8 @@ def test_honest_kernels_pass(dtype):
     )
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize("dtype", slow_but_the_first(["float32", "float16"]))
+@pytest.mark.parametrize("bug", slow_but_the_first(BUGS))
 def test_broken_kernels_are_caught_and_named(bug, dtype):
     grouped = {"grouped": True} if bug in ("heads tiled", "one of a group") else {}
     found = failure(tiled(bug), dtype=dtype, **grouped)
@@ -46,6 +51,7 @@ def test_overflow_is_a_fault_of_float16_only():
     check(tiled("overflow"), dtype="float16", max_score=60_000)
 
 
+@pytest.mark.slow
 def test_half_precision_does_not_pass_for_float32():
     found = failure(tiled(store=lambda x: x.astype(np.float16)))
     assert (found.mistake, "No known mistake" in str(found)) == (None, True)
@@ -64,6 +70,7 @@ def crash(q, k, v):
     return plain(q, k, v) if k.shape[2] < 17 else 1 // 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
@@ -153,6 +160,7 @@ def test_signatures():
     assert "Left at their defaults: align." in str(check(oracle.attention))
 
 
+@pytest.mark.slow
 def test_a_separate_backward_function():
     def backward(q, k, v, d_out, causal=False):
         return oracle.attention(q, k, v, causal=causal)[1](d_out)
@@ -221,11 +229,13 @@ def lopsided(bug):
     return kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", ["split keys", "ninth head", "clamped bias"])
 def test_narrow_regimes_are_reached(bug):
     assert failure(lopsided(bug)).mistake is None
 
 
+@pytest.mark.slow
 def test_other_conventions_and_dropout_are_named():
     def length_first(q, k, v):
         return plain(*(x.swapaxes(1, 2) for x in (q, k, v))).swapaxes(1, 2)

@@ -57,6 +57,7 @@ def test_honest_routines_pass():
     oracle.check_em_step(em_step(), whole_columns=True, zeros=False, cases=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("check", "fn", "words"),
     [

@@ -16,6 +16,7 @@ def test_honest_layers_pass(kind, dtype):
     assert report.inconclusive < report.cases / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "make", "bug", "settings", "words"),
     others.BUGS,
@@ -57,6 +58,7 @@ def test_gradient_checks_that_cannot_run(fn, inputs, message):
         oracle.check_gradient(fn, inputs)
 
 
+@pytest.mark.slow
 def test_refbn_and_independent_code_pass_the_network_checks():
     def predict(graph, rows, queries, target, prior=0.0, kind="general"):
         return refbn.construct(graph, kind=kind, prior=prior).predict(rows, queries, target)

@@ -2,6 +2,7 @@
 
 import mpmath
 import numpy as np
+import pytest
 from hypothesis import given, settings
 
 from refbn import oracle
@@ -34,6 +35,7 @@ def exact_output(q, k, v, bias, case):
     return out
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(attention_cases(dtype="float64", grouped=True, lengths=[1, 2, 3, 5], widths=[1, 2, 5]))
 def test_outputs_and_gradients_against_mpmath(case):

@@ -50,6 +50,7 @@ def test_a_default_check_reaches_every_regime_with_gradients(seed):
     assert [each for each in wanted if not any(each <= regimes for regimes in met)] == []
 
 
+@pytest.mark.slow
 def test_pairs_that_never_met_are_listed():
     def kernel(q, k, v, causal=False, scale=None, window=None):
         if causal and window:
@@ -62,12 +63,14 @@ def test_pairs_that_never_met_are_listed():
     assert oracle.check_attention(kernel, exclusive=[("causal", "window")], **SMALL).pairs == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_constant_factor_is_not_given_a_name(dtype):
     found = failure(altered(lambda dq, dk, dv: (dq, 0.8 * dk, dv)), dtype=dtype)
     assert (found.mistake, "All of dk is 0.8 times" in found.advice) == (None, True)
 
 
+@pytest.mark.slow
 def test_results_that_no_case_could_judge_are_not_reported_as_passed():
     kernel = altered(lambda dq, dk, dv: (0 * dq, 0 * dk, dv))
     hidden = {"dtype": "bfloat16", "options": [], "widths": [2], "lengths": [2], **SMALL}
@@ -83,6 +86,7 @@ def test_results_that_no_case_could_judge_are_not_reported_as_passed():
     assert "not checked, as it has no backward pass" in forward.fault
 
 
+@pytest.mark.slow
 def test_faults_of_state():
     kept = {}
 

@@ -53,6 +53,7 @@ def test_the_gradients_of_the_lse_and_the_sinks_against_finite_differences():
     assert len(oracle.check_gradient(both, shapes, cases=2).results) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("align", ["top-left", "bottom-right"])
 def test_the_plain_references_pass_their_checks(align):
     """The checks work on a padded batch, and the references on one sequence at a time."""
@@ -67,6 +68,7 @@ def test_the_plain_references_pass_their_checks(align):
     assert {"unequal sequences", "an empty sequence", "NaN in hidden keys"} <= set(report.covered)
 
 
+@pytest.mark.slow
 def test_other_layouts_and_extra_arguments():
     def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k):
         assert [np.diff(x).max() for x in (cu_seqlens_q, cu_seqlens_k)] == [
@@ -114,6 +116,7 @@ def misread(slip):
     return kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slip", "words"), [("order", "in order"), ("whole", "read whole")])
 def test_misread_pages_are_named(slip, words):
     with pytest.raises(oracle.CheckFailed) as caught:

@@ -53,6 +53,7 @@ def test_it_is_what_random_roundings_give(spread, offset, least):
         assert ratio.max() < 1.3, name
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(attention_cases(options=OPTIONS, grouped=True, lengths=[1, 5, 9], widths=[1, 3], lse=True))
 def test_pieces_add_up_to_the_whole(case):

@@ -25,6 +25,7 @@ def answer(folder, results, kernel, gradients=True):
             np.save(target / name, value)
 
 
+@pytest.mark.slow
 def test_end_to_end(run):
     assert run("vectors", "v", "--cases", 40, "--dtype", "float16", "--set", "grouped=true")[0] == 0
     answer("v", "good", tiled())

@@ -44,6 +44,7 @@ def test_the_entropy_rate_is_what_one_more_token_adds(chain):
     assert chain.entropy_rate() == pytest.approx(long - short, abs=1e-12)
 
 
+@pytest.mark.slow
 @given(chains())
 def test_samples_follow_the_chain_from_the_first_token(chain):
     exact = sequences(chain, chain.order + 1)

@@ -29,6 +29,9 @@ def test_the_committed_tree_installs_and_runs(tmp_path, route):
         tmp_path / "env/bin/refbn", "explain", "--model", "chain", "--html", "a.html", cwd=tmp_path
     )
     assert "function drawMatrix" in (tmp_path / "a.html").read_text(encoding="utf-8")
+    for kind in "em", "structure":  # each has a page of its own in its folder
+        asked = "explain", "sprinkler", "--construction", kind, "--html", "a.html"
+        call(tmp_path / "env/bin/refbn", *asked, cwd=tmp_path)
     assert "P(dysp = yes | bronc, either)" in call(
         tmp_path / "env/bin/refbn", "emulate", cwd=tmp_path
     )

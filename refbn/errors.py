@@ -3,14 +3,16 @@
 import difflib
 import math
 import numbers
+import re
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
 Kind = TypeVar("Kind")
 _outer_place: ContextVar[str] = ContextVar("outer_place", default="")
+_flags: ContextVar[Collection[str] | None] = ContextVar("flags", default=None)
 
 
 class InputError(ValueError):
@@ -35,6 +37,33 @@ def notify(message: str) -> None:
 
 def notify_skipped(what: str, count: int, first: str) -> None:
     notify(f"{what} are skipped: {count:,}, from {first}")
+
+
+@contextmanager
+def running_command(flags: Collection[str]) -> Iterator[None]:
+    """Inside this block, the caller is a command that has these flags."""
+    token = _flags.set(flags)
+    try:
+        yield
+    finally:
+        _flags.reset(token)
+
+
+def advice(*remedies: str | Sequence[str]) -> str:
+    """The end of a message: those remedies that are open to the caller, after a semicolon.
+
+    A remedy is a text, or a pair of one for commands and one for Python. A command gets those
+    whose flags it has, and Python gets those that name no flag.
+    """
+    flags = _flags.get()
+    texts = (each if isinstance(each, str) else each[flags is None] for each in remedies)
+    usable = [text for text in texts if flags_in(text) <= set(flags or ())]
+    return f"; {', or '.join(usable)}" if usable else ""
+
+
+def flags_in(text: str) -> set[str]:
+    """Those that a text tells its reader to give. A whole command, in backticks, is not counted."""
+    return set(re.findall(r"(?<!\S)--[a-z][a-z-]*", re.sub("`[^`]*`", "", text)))
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:

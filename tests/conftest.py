@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -36,10 +37,21 @@ def file(tmp_path):
     return write
 
 
+@functools.cache
+def flags_of(command):
+    from refbn.cli import COMMANDS, build_parser
+
+    if command not in COMMANDS:
+        return set()
+    (commands,) = build_parser([command])._subparsers._group_actions
+    return commands.choices[command].get_default("flags")
+
+
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     """run(*arguments) runs a command in an empty folder and gives (status, stdout, stderr)."""
     from refbn.cli import main
+    from refbn.errors import flags_in
 
     monkeypatch.chdir(tmp_path)
 
@@ -48,6 +60,9 @@ def run(capsys, tmp_path, monkeypatch):
             status = main(list(map(str, arguments)))
         except SystemExit as stop:
             status = stop.code
-        return status, *capsys.readouterr()
+        out, err = capsys.readouterr()
+        if "usage:" not in err:  # every message advises only flags that this command has
+            assert flags_in(err) <= (flags_of(arguments[0]) if arguments else set()), err
+        return status, out, err
 
     return command

@@ -37,6 +37,8 @@ ORDER = [
         "cli",
     ),
 ]
+# A Network's methods take tables, and it imports their reader inside one of them.
+THE_ONE_IMPORT_UPWARD = "bayes/network.py", "formats.tables.rows.rows_from"
 
 
 def part(file):
@@ -89,7 +91,7 @@ def test_imports_point_one_way(file):
     for package, *rest in imports(SOURCES[file]):
         if package != "refbn":
             assert package in outside
-        elif own != "cli":
+        elif own != "cli" and (file, ".".join(rest)) != THE_ONE_IMPORT_UPWARD:
             assert rest[0] in allowed
 
 

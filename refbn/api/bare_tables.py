@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from refbn.bayes import bdeu as scoring
 from refbn.bayes.bdeu import ESS, MAX_PARENTS
 from refbn.bayes.counting import MAX_PRIOR
-from refbn.bayes.em import uses_em
+from refbn.bayes.em import gaps_are_states, uses_em
 from refbn.bayes.graph import Graph
 from refbn.bayes.resemblance import Resemblance, resemblance
 from refbn.discovery.constraints import Edges, as_constraints
 from refbn.discovery.network import Discovery, find_network
 from refbn.discovery.search import Scoring
 from refbn.errors import require_number, require_type
-from refbn.formats.tables.bare import Wishes, read_bare, read_pair
-from refbn.formats.tables.column_types import BinsWanted
-from refbn.formats.tables.rows import Data, ReadOptions, rows_from
+from refbn.formats.tables.bare import read_bare, read_pair
+from refbn.formats.tables.columns.wishes import BinsWanted, Wishes
+from refbn.formats.tables.dataset import Dataset
+from refbn.formats.tables.options import ReadOptions
+from refbn.formats.tables.rows import Data, rows_from
 from refbn.progress import Progress
 from refbn.randomness import Seed, independent
 
@@ -50,42 +53,42 @@ def discover(
     """The graph with the best BDeu score, and its tables, from a path, columns or a DataFrame.
 
     `required` and `forbidden` are (parent, child) pairs. Columns in `ignore` are left out, and
-    those in `keep` have each value as a state. `bins` is how many to cut numbers into, or maps
-    columns to such a number or to a list of cuts. `scores` is "counting", or "transformer" for the
-    closed form of the structure construction, which is checked against its weights.
+    those in `keep` have each value as a state. `bins` is how many to cut numbers and dates into,
+    or maps columns to such a number or to a list of cuts. `missing` is "em", "skip", or "state" if
+    a gap is a value of its own. `scores` is "counting", or "transformer" for the closed form of the
+    structure construction, which is checked against its weights.
     """
     return discover_with(
         data,
-        ReadOptions(encoding, rename, header=header),
-        Wishes(ignore, keep, bins),
+        ReadOptions(encoding, rename, header=header, wishes=Wishes(ignore, keep, bins)),
         Scoring(max_parents, ess, scores),
         {"order": order, "required": required, "forbidden": forbidden},
         missing,
         prior,
         rng,
         progress,
-    )
+    )[0]
 
 
 def discover_with(
     data: Data,
     options: ReadOptions,
-    wishes: Wishes,
     how: Scoring,
     known: Mapping[str, Any],
     missing: str,
     prior: float | None,
     rng: Seed,
     progress: Progress | None,
-) -> Discovery:
+) -> tuple[Discovery, Dataset]:
     by_em = uses_em(missing)
     if prior is not None:
         require_number("prior", prior, most=MAX_PRIOR)
-    graph, rows, left_out = read_bare(data, options, wishes)
+    table = read_bare(data, replace(options, gaps_are_states=gaps_are_states(missing)))
+    graph, left_out = table.graph, table.left_out
     constraints = as_constraints(graph.states, how.max_parents, **known, left_out=left_out)
-    return find_network(
+    found = find_network(
         graph,
-        rows,
+        table.rows,
         how,
         constraints,
         uses_em=by_em,
@@ -94,6 +97,7 @@ def discover_with(
         left_out=left_out,
         progress=progress,
     )
+    return found, table
 
 
 def compare(
@@ -112,5 +116,16 @@ def compare(
 
     It measures likeness, and promises no privacy.
     """
-    options = ReadOptions(encoding, rename, header=header)
-    return resemblance(*read_pair(real, new, options, Wishes(ignore, keep, bins)), independent(rng))
+    wishes = Wishes(ignore, keep, bins)
+    return compare_with(real, new, ReadOptions(encoding, rename, header=header, wishes=wishes), rng)
+
+
+def compare_with(real: Data, new: Data, options: ReadOptions, rng: Seed) -> Resemblance:
+    first, second = read_pair(real, new, options)
+    pairs = {name: (column, second.columns[name]) for name, column in first.columns.items()}
+    numbers = {
+        name: (a.values.per_row(a.numbers), b.values.per_row(b.numbers))
+        for name, (a, b) in pairs.items()
+        if a.scale and b.scale
+    }
+    return resemblance(first.graph, first.rows, second.rows, numbers, independent(rng))

@@ -34,8 +34,6 @@ from refbn.progress import Progress
 from refbn.randomness import Seed
 from refbn.report.explain import ExplainReport, as_report
 
-USE_EM = 'construct(kind="em")'
-
 
 def emulate(
     model: Model,
@@ -57,7 +55,7 @@ def emulate(
     model, rows = prompt_for(model, rows)
     design = model.design.prepare(rows, rng, steps=steps, start=start, tolerance=tolerance)
     _, network = passes.emulate(design, rows, require_type(plain, bool), progress)
-    design.notice_gaps(rows, USE_EM)
+    design.notice_gaps(rows)
     return network
 
 
@@ -88,7 +86,7 @@ def generate(
     evidence = as_evidence(matched.graph, given)
     design = matched.design.prepare(rows, rng, steps=steps, start=start, tolerance=tolerance)
     new = passes.generate(design, rows, n, evidence, rng, require_type(plain, bool), progress)
-    design.notice_gaps(rows, USE_EM)
+    design.notice_gaps(rows)
     return new
 
 

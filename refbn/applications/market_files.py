@@ -18,6 +18,9 @@ TIME = (
     *("date", "datetime", "opentime", "timestamp", "time", "unix", "gmttime", "localtime"),
     *("pubdate", "publishdate", "published", "publishedat", "timepublished", "observationdate"),
 )
+_DECORATION = re.compile(
+    r"^\d+\w?\. |^(?!adj\.)\S{1,30}\.(?=(?:open|high|low|close|volume)$)|[\W_]"
+)
 _CLOCK = re.compile(r"\d\d?:\d\d.*|\d{4}|\d{6}")
 
 
@@ -45,7 +48,8 @@ def opened_sheet(
 
 
 def plain(headings: Sequence[str]) -> list[str]:
-    return [re.sub(r"^\d+\w?\. |[\W_]", "", heading.casefold()) for heading in headings]
+    """Without case, punctuation, a number in front, or the ticker in quantmod's ABC.Open."""
+    return [re.sub(_DECORATION, "", heading.casefold()) for heading in headings]
 
 
 def find_column(headings: Sequence[str], *names: str) -> int | None:
@@ -60,9 +64,9 @@ def find_column(headings: Sequence[str], *names: str) -> int | None:
 def time_columns(sheet: Sheet) -> dict[str, int]:
     """The "date" and, if the time of day stands apart, the "clock"."""
     date, clock = find_column(sheet.header, *TIME), find_column(sheet.header, "time")
-    # pandas leaves its index unnamed, and yfinance names it on a later line.
+    # pandas leaves its index unnamed, R calls it Index, and yfinance names it on a later line.
     heading, *later = plain([sheet.header[0], *(record.cells[0] for record in sheet.top[:2])])
-    if date is None and heading and not set(later) & {*TIME, "ticker"}:
+    if date is None and heading not in ("", "index") and not set(later) & {*TIME, "ticker"}:
         raise InputError("no column is called date, time or timestamp")
     return {"date": date or 0} | ({} if clock in (None, date) else {"clock": clock or 0})
 

@@ -13,26 +13,22 @@ from typing import Any
 
 import numpy as np
 
+from refbn.bayes.batches import Batch, in_batches
 from refbn.bayes.counting import MAX_PRIOR
 from refbn.bayes.distinct import merge
-from refbn.bayes.factors import (
-    Batch,
-    Tables,
-    in_batches,
-    log_probability,
-    logarithms,
-    require_possible,
-)
+from refbn.bayes.factors import Tables, log_probability, logarithms, require_possible
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.bayes.priors import random_network
 from refbn.bayes.rows import MISSING, Rows
 from refbn.bayes.tables import Table, as_distribution
-from refbn.errors import InputError, excerpt, listing, notify, require_count, require_number
+from refbn.bayes.wording import row_number
+from refbn.errors import InputError, advice, excerpt, listing, notify, require_count, require_number
 from refbn.progress import Progress, steps
 from refbn.randomness import Seed, independent
 
-USES_EM = {"skip": False, "em": True}  # the rules for missing cells
+USES_EM = {"skip": False, "em": True, "state": False}  # the rules for missing cells
+UNCHOSEN = (None, "state")  # under these, nobody has asked to skip the cells that are still missing
 NAMED_STARTS = ("uniform", "random")
 TOLERANCE = 1e-7
 MOST_STEPS = 1_000  # unless a number is asked for
@@ -44,16 +40,21 @@ def uses_em(rule: str) -> bool:
     return USES_EM[rule]
 
 
+def gaps_are_states(rule: str | None) -> bool:
+    """Under this rule no cell is missing: each spelling of a gap is read as one more state."""
+    return rule is not None and not uses_em(rule) and rule == "state"
+
+
 def expected_counts(
     graph: Graph, tables: Tables, rows: Rows, copies: Table, batches: Sequence[Batch]
 ) -> tuple[Table, dict[str, Table]]:
     """The E-step: (ln P of each row, each table's expected counts). A row counts `copies` times."""
     log_tables, logs = logarithms(tables), np.zeros(len(rows))
     counts = {name: np.zeros(table.shape) for name, table in tables.items()}
-    for places, order in batches:
-        logs[places], backward = log_probability(graph, log_tables, rows[places], order)
-        for name, gradient in backward(copies[places]).items():
-            counts[name] += gradient
+    for batch in batches:
+        y, backward = log_probability(graph, log_tables, rows, batch)
+        logs[batch.places] += y
+        backward(copies[batch.places], counts)
     return logs, counts
 
 
@@ -119,8 +120,14 @@ class Schedule:
     def notice_end(self, converged: bool) -> None:
         if self.steps is None and not converged:
             notify(
-                f"EM has not converged after {MOST_STEPS:,} steps; a prior often helps, or give "
-                "more --steps or a larger --tolerance"
+                f"EM has not converged after {MOST_STEPS:,} steps"
+                + advice(
+                    ("a larger --prior often helps", "a larger prior often helps"),
+                    (
+                        "give more --steps or a larger --tolerance",
+                        "give fit more steps or a larger tolerance",
+                    ),
+                )
             )
 
     def started(self, graph: Graph, rows: Rows) -> "Schedule":
@@ -150,7 +157,9 @@ def fit_em(
         require_number("prior", each, most=MAX_PRIOR)
     first, which = merge(rows)
     distinct, copies = rows[first], np.bincount(which).astype(np.float64)
-    batches = in_batches(graph, distinct)
+    batches = in_batches(
+        graph, distinct, place=lambda row: row_number(int(first[row])), passes=schedule.most_steps
+    )
     tables: Tables = schedule.first_tables(graph, rows).tables
     logs, counts = expected_counts(graph, tables, distinct, copies, batches)
     require_possible(graph, rows, logs[which], under="the start")
@@ -187,7 +196,7 @@ def _needs_random_start(graph: Graph, rows: Rows) -> bool:
     if latent:
         notify(
             f"no row shows {listing(latent)}, so EM starts from random tables. Which state gets "
-            "which name is arbitrary, and another --seed may find a higher likelihood"
+            "which name is arbitrary, and another seed may find a higher likelihood"
         )
         return True
 
@@ -199,7 +208,8 @@ def _needs_random_start(graph: Graph, rows: Rows) -> bool:
     if apart := [name for name in shown if not is_seen_whole(name)]:
         notify(
             f"no row shows {listing(apart)} together with all parents, so EM may never leave the "
-            "symmetry of its uniform start; compare with --start random"
+            "symmetry of its uniform start"
+            + advice(("compare with --start random", 'compare with fit\'s start="random"'))
         )
     return False
 

@@ -21,6 +21,7 @@ from refbn.progress import Progress, steps
 LogRising: TypeAlias = Callable[[float, Rows], Table]
 NO_MEMBER = -1
 CELLS_AT_ONCE = 2**17
+MAX_ONE_HOT = 2**24  # rows times states; float32 counts exactly up to here
 
 
 def count_sets(n_variables: int, largest: int) -> int:
@@ -36,6 +37,14 @@ def all_sets(n_variables: int, largest: int) -> Rows:
         for members in reversed(list(itertools.combinations(falling, size)))
     ]
     return np.array(sets, np.int64).reshape(len(sets), largest)
+
+
+@functools.lru_cache(maxsize=1)
+def subset_ranks(n_variables: int, largest: int) -> Rows:
+    """For each of all_sets, the rank of what is left without each entry.  -> (sets, largest)"""
+    sets = all_sets(n_variables, largest)
+    found = [rank(np.delete(sets, at, axis=1), n_variables) for at in range(largest)]
+    return np.array(found, np.int64).reshape(largest, len(sets)).T
 
 
 def rank(sets: Rows, n_variables: int) -> Rows:
@@ -60,13 +69,77 @@ def set_scores(
 ) -> Table:
     """bdeu.set_score of each of all_sets(M, largest), for whole rows.
 
-    Sets that differ in their first member alone have consecutive ranks, and share one histogram.
+    Products of matrices fill every cell of a set's table of counts, and histograms visit every
+    row. So the first are faster where a table has far fewer cells than there are different rows.
     """
     first, which = merge(rows)
-    columns, copies = np.ascontiguousarray(rows[first].T), np.bincount(which).astype(np.float64)
-    at_once = max(1, CELLS_AT_ONCE // max(len(first), 1))
-    weights = np.tile(copies, min(at_once, len(sizes)))
-    scores = [float(rising(ess, np.array([len(rows)]))[0])]
+    cells = float(np.mean(sizes)) ** min(largest, len(sizes))
+    fits = len(rows) * sum(sizes) <= MAX_ONE_HOT
+    score = by_products if fits and 4 * cells < len(first) else by_histograms
+    return score(sizes, rows[first], np.bincount(which), largest, ess, rising, progress)
+
+
+def by_products(
+    sizes: Sequence[int],
+    rows: Rows,
+    copies: Rows,
+    largest: int,
+    ess: float,
+    rising: LogRising = log_rising,
+    progress: Progress | None = None,
+) -> Table:
+    """Sets that differ only in their first and last members are counted together.
+
+    Take the one-hot rows that show one configuration of the members between. With L their columns
+    before those members and R their columns after, L^T R holds the counts of all these sets.
+    """
+    n, size, starts = len(sizes), np.array(sizes), np.cumsum([0, *sizes])
+    columns, one_hot = np.ascontiguousarray(rows.T), np.zeros((len(rows), starts[-1]), np.float32)
+    np.put_along_axis(one_hot, rows + starts[:-1], 1, axis=1)
+    weighted = one_hot * copies[:, None].astype(np.float32)
+    of_all_rows, variable = weighted.T @ one_hot, np.repeat(np.arange(n), sizes)
+    scores = np.empty(count_sets(n, largest))
+    small = by_histograms(sizes, rows, copies, min(largest, 2), ess, rising)
+    scores[: len(small)] = small
+    by_count = functools.cache(lambda cells: rising(ess / cells, np.arange(copies.sum() + 1)))
+    inner = range(1, n - 1)
+    middles = [each for k in range(1, largest - 1) for each in itertools.combinations(inner, k)]
+    for middle in steps(middles, progress):
+        before, after = np.arange(middle[0]), np.arange(middle[-1] + 1, n)
+        left, right = slice(starts[middle[0]]), slice(starts[middle[-1] + 1], None)
+        group, n_groups = _groups(columns, sizes, list(middle))
+        commonest = np.bincount(group).argmax()  # its counts are what the others leave of the total
+        rest = np.flatnonzero(group != commonest)
+        rest = rest[group[rest].astype(np.min_scalar_type(n_groups)).argsort(kind="stable")]
+        ends = np.bincount(group[rest], minlength=n_groups).cumsum().tolist()
+        lefts, rights = weighted[rest, left], one_hot[rest, right]
+        counts = np.stack([lefts[a:b].T @ rights[a:b] for a, b in itertools.pairwise([0, *ends])])
+        counts[commonest] = of_all_rows[left, right] - counts.sum(axis=0)
+
+        flat, terms = counts.reshape(n_groups, -1).astype(np.intp), np.empty(counts[0].size)
+        outer = np.outer(size[variable[left]], size[variable[right]]).ravel()
+        for cells in np.flatnonzero(np.bincount(outer)).tolist():
+            table = by_count(cells * math.prod(sizes[column] for column in middle))
+            terms[outer == cells] = table.take(flat[:, outer == cells]).sum(axis=0)
+        owner = (variable[left, None] * len(after) + variable[right] - after[0]).ravel()
+        members = np.stack(np.broadcast_arrays(before[:, None], *middle, after), axis=-1)
+        scores[rank(members.reshape(-1, len(middle) + 2), n)] = np.bincount(owner, terms)
+    return scores
+
+
+def by_histograms(
+    sizes: Sequence[int],
+    rows: Rows,
+    copies: Rows,
+    largest: int,
+    ess: float,
+    rising: LogRising = log_rising,
+    progress: Progress | None = None,
+) -> Table:
+    """Sets that differ only in their first member have consecutive ranks, and one histogram."""
+    columns, at_once = np.ascontiguousarray(rows.T), max(1, CELLS_AT_ONCE // max(len(rows), 1))
+    weights = np.tile(copies.astype(np.float64), min(at_once, len(sizes)))
+    scores = [float(rising(ess, np.array([copies.sum()]))[0])]
     for padded in steps(all_sets(len(sizes), largest - 1).tolist(), progress):
         others = [column for column in padded if column != NO_MEMBER]
         if not (n_first := min(others, default=len(sizes))):

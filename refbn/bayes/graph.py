@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from refbn.bayes.drawing import as_svg
-from refbn.bayes.names import states_and_parents
+from refbn.bayes.names import checked_ranges, states_and_parents
 from refbn.errors import InputError, nearest
 
 MAX_CELLS = 10_000_000  # in all the tables of one network
@@ -25,18 +25,22 @@ class Graph:
     parents  each variable's parents as listed, which is the order of its table's axes
     order    the variables with parents before children; ties go to the earlier declared
     sizes    the number of states in each column
+    ranges   for a variable whose bins were made from a table, the least and greatest value there
     """
 
     def __init__(
         self,
         states: Mapping[str, Sequence[str | int]],
         parents: Mapping[str, Sequence[str]] | None = None,
+        *,
+        ranges: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
         self.states, self.parents = states_and_parents(states, {} if parents is None else parents)
         self.names = tuple(self.states)
         self._columns = {name: column for column, name in enumerate(self.names)}
         self.sizes = tuple(len(self.states[name]) for name in self.names)
         self.order = self._topological_order()
+        self.ranges = checked_ranges({} if ranges is None else ranges, self.states)
 
     def column(self, name: str) -> int:
         """Where a variable stands in a row."""
@@ -56,6 +60,10 @@ class Graph:
             kept.update(self.parents[name] if name in kept else ())
         states = {name: own for name, own in self.states.items() if name in kept}
         return Graph(states, {name: self.parents[name] for name in states})
+
+    def with_parents(self, parents: Mapping[str, Sequence[str]]) -> "Graph":
+        """The same graph, with new parents for these variables."""
+        return Graph(self.states, {**self.parents, **parents}, ranges=self.ranges)
 
     def shape(self, name: str) -> tuple[int, ...]:
         """The shape of a variable's table: an axis for each parent, then its own states."""

@@ -1,26 +1,21 @@
 """Exact answers under evidence. Each is a pass of elimination.py, forward and then backward."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from refbn.bayes.batches import Batch, in_batches, plan_for, shown_and_ancestors
 from refbn.bayes.elimination import Factor, Step, eliminate, max_out, pass_messages, sum_out
-from refbn.bayes.factors import (
-    Place,
-    as_factors,
-    in_batches,
-    logarithms,
-    plan_for,
-    require_possible,
-)
-from refbn.bayes.graph import MAX_PARENTS, Graph
+from refbn.bayes.factors import as_factors, logarithms, require_possible
+from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
-from refbn.bayes.rows import Rows, blank_rows
+from refbn.bayes.rows import MAX_ROW_CELLS, MISSING, Rows, blank_rows
 from refbn.bayes.sampling import Sampler, draw, draw_forward
 from refbn.bayes.tables import Table
-from refbn.bayes.wording import row_number, spelled
+from refbn.bayes.wording import Place, row_number, spelled
 from refbn.errors import InputError
 from refbn.progress import Progress, steps
 from refbn.randomness import Seed, generator, independent
@@ -31,14 +26,55 @@ def posterior(network: Network, targets: Sequence[str], given: Mapping[str, int]
 
     A factor of ones on the targets changes nothing, and its gradient is their posterior.
     """
-    if len(targets) > MAX_PARENTS + 1:
-        raise InputError(f"a query has at most {MAX_PARENTS + 1} targets, not {len(targets):,}")
     graph, row, factors, order = _under_evidence(network, given, targets)
-    free = tuple(name for name in targets if name in order)  # the others have one state
-    probe = Factor(free, np.zeros((*(len(graph.states[name]) for name in free), 1)))
-    log_evidence, backward = eliminate([*factors, probe], order)
+    log_evidence, backward = eliminate([*factors, _ones(graph, targets, order, 1)], order)
     _require_possible_evidence(graph, row, log_evidence)
     return backward(np.ones(1))[-1].reshape([len(graph.states[name]) for name in targets])
+
+
+def posteriors(
+    network: Network,
+    targets: Sequence[str],
+    rows: Rows,
+    progress: Progress | None = None,
+    place: Place = row_number,
+) -> Table:
+    """P(targets | a row's other cells) for every row.  (N, M) -> (N, an axis for each target)"""
+    graph, log_tables = network.graph, logarithms(network.tables)
+    rows = rows.copy()
+    rows[:, [graph.column(name) for name in targets]] = MISSING
+    shape = [len(graph.states[name]) for name in targets]
+    if len(rows) * math.prod(shape) > MAX_ROW_CELLS:
+        raise InputError(
+            f"{len(rows):,} rows with {math.prod(shape):,} probabilities each are too many to "
+            f"hold; the limit is {MAX_ROW_CELLS:,} in all"
+        )
+    batches = in_batches(graph, rows, shown_and_ancestors(graph, rows, targets), targets, place)
+    found, logs = np.ones((len(rows), math.prod(shape))), np.zeros(len(rows))
+    for batch in steps(batches, progress):
+        factors, _ = as_factors(graph, log_tables, rows, batch)
+        ones = _ones(graph, targets, batch.order, len(batch.places))
+        y, backward = eliminate([*factors, ones], batch.order)
+        logs[batch.places] += y  # the other clusters only say whether the row is possible
+        if ones.names:
+            found[batch.places] = backward(np.ones(len(y)))[-1].reshape(-1, len(y)).T
+    require_possible(graph, rows, logs, place)
+    return found.reshape(len(rows), *shape)
+
+
+def _ones(graph: Graph, targets: Sequence[str], unknown: Sequence[str], n_rows: int) -> Factor:
+    names = tuple(name for name in targets if name in unknown)
+    return Factor(names, np.zeros((*(len(graph.states[name]) for name in names), n_rows)))
+
+
+def intervene(network: Network, do: Mapping[str, int]) -> Network:
+    """The network after these variables are set from outside (Pearl's do-operator). Each loses its
+    parents and is certain of its state, and every other table stays as it is."""
+    if not do:
+        return network
+    graph = network.graph
+    certain = {name: np.arange(len(graph.states[name])) == state for name, state in do.items()}
+    return Network(graph.with_parents(dict.fromkeys(do, ())), {**network.tables, **certain})
 
 
 def sample_given(network: Network, n: int, given: Mapping[str, int], rng: Seed) -> Rows:
@@ -85,13 +121,14 @@ def impute(
     graph, log_tables = network.graph, logarithms(network.tables)
     generators = itertools.repeat(independent(rng, purpose=2))
     filled, logs = np.maximum(rows, 0), np.zeros(len(rows))
-    for places, order in steps(in_batches(graph, rows), progress):
-        factors, _ = as_factors(graph, log_tables, rows[places], order)
-        logs[places], found = pass_messages(factors, order, max_out if most_likely else sum_out)
-        if np.isfinite(logs[places]).all():
-            some = filled[places]
+    for batch in steps(in_batches(graph, rows, place=place), progress):
+        factors, _ = as_factors(graph, log_tables, rows, batch)
+        y, found = pass_messages(factors, batch.order, max_out if most_likely else sum_out)
+        logs[batch.places] += y
+        if np.isfinite(y).all():
+            some = filled[batch.places]
             _draw_backward(graph, found, some, np.arange(len(some)), generators)
-            filled[places] = some
+            filled[batch.places] = some
     require_possible(graph, rows, logs, place)
     return filled
 
@@ -121,7 +158,8 @@ def plan_given(
     graph = graph.with_ancestors([*targets, *given])
     rows = blank_rows(graph, 1)
     rows[0, [graph.column(name) for name in given]] = list(given.values())
-    return graph, rows, plan_for(graph, rows, targets).order
+    unknown = [name for name in graph.names if name not in given]
+    return graph, rows, plan_for(graph, unknown, graph.names, targets).order
 
 
 def _under_evidence(
@@ -129,7 +167,8 @@ def _under_evidence(
 ) -> tuple[Graph, Rows, list[Factor], tuple[str, ...]]:
     graph, rows, order = plan_given(network.graph, given, targets)
     log_tables = logarithms({name: network.tables[name] for name in graph.names})
-    return graph, rows[0], as_factors(graph, log_tables, rows, order)[0], order
+    factors, _ = as_factors(graph, log_tables, rows, Batch(np.arange(1), graph.names, order))
+    return graph, rows[0], factors, order
 
 
 def _require_possible_evidence(graph: Graph, row: Rows, log_evidence: Table) -> None:

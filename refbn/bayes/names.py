@@ -6,9 +6,11 @@ from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 
+from refbn.bayes.bins import bins_among, read_end
 from refbn.errors import InputError, excerpt, listing, nearest
 
 MAX_STATES = 10_000  # of one variable
+NO_VALUE = "(no value)"  # the state of an empty cell, where gaps are read as states
 Value = TypeVar("Value")
 
 
@@ -53,6 +55,24 @@ def states_and_parents(
                 hint = nearest(parent, names)
                 raise InputError(f"{name!r} has the unknown parent {parent!r}; {hint}")
     return ByName(own_states), ByName(own_parents)
+
+
+def checked_ranges(ranges: Any, states: Mapping[str, Sequence[str]]) -> ByName[tuple[str, str]]:
+    """Each is two ends, spelled like those in the names of the variable's bins."""
+    if not isinstance(ranges, Mapping):
+        raise InputError(f"ranges must map variables to two ends, not be {excerpt(ranges)}")
+    checked = {}
+    for name, ends in ranges.items():
+        if (bins := bins_among(states.get(name, ()))) is None:
+            raise InputError(f"{excerpt(name)} has a range, but is no variable with bins")
+        texts = list(map(str, ends)) if _is_ordered(ends) else []
+        numbers = [read_end(text, bins.has_dates) for text in texts]
+        if not (len(numbers) == 2 and -np.inf < numbers[0] <= numbers[1] < np.inf):
+            raise InputError(
+                f"the range of {name!r} must be its least and greatest value, not {excerpt(ends)}"
+            )
+        checked[name] = texts[0], texts[1]
+    return ByName(checked)
 
 
 def state_names(name: str, states: Sequence[str | int]) -> tuple[str, ...]:

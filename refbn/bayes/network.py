@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refbn.bayes.checking import as_rows, as_table
+from refbn.bayes.checking import as_table
 from refbn.bayes.factors import log_probabilities
 from refbn.bayes.graph import MAX_CELLS, MAX_PARENTS, Graph
 from refbn.bayes.labels import rearranged_tables
@@ -41,13 +41,16 @@ class Network:
         self.graph = graph
         self.tables = ByName({name: as_table(graph, name, tables[name]) for name in graph.names})
 
-    def log_likelihood(self, rows: ArrayLike) -> float:
+    def log_likelihood(self, rows: Any) -> float:
         """The sum of ln P(row), with missing cells summed out; -inf if a row is impossible."""
         return float(self.log_probabilities(rows).sum())
 
-    def log_probabilities(self, rows: ArrayLike, *, progress: Progress | None = None) -> Table:
-        """ln P(the cells that a row shows), for each row.  (N, M) -> (N,)"""
-        return log_probabilities(self.graph, self.tables, as_rows(self.graph, rows), progress)
+    def log_probabilities(self, rows: Any, *, progress: Progress | None = None) -> Table:
+        """ln P(the cells that a row shows), for each row of an array or a table.  -> (N,)"""
+        # The readers are built on this package, so they can be imported only now.
+        from refbn.formats.tables.rows import rows_from
+
+        return log_probabilities(self.graph, self.tables, rows_from(self.graph, rows), progress)
 
     def rearranged(self, graph: Graph, what: str = "the network") -> Network:
         """The same distribution, for a graph with its names, states or parents in other orders."""

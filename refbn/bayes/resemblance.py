@@ -1,6 +1,8 @@
-"""How alike two sets of rows are, by the marginals of each variable and of each pair."""
+"""How alike two sets of rows are: by the marginals of each variable and of each pair, and by the
+numbers inside the bins."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 from scipy import sparse
@@ -9,7 +11,7 @@ from refbn.bayes.distinct import merge
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import MISSING, Rows
 from refbn.bayes.tables import Table
-from refbn.errors import InputError
+from refbn.errors import InputError, advice
 
 MAX_STATES = 4_000  # of all variables; the counts of all pairs are a square matrix this wide
 HALVINGS = 20
@@ -18,16 +20,22 @@ WORK = 10**9  # rows times pairs times halvings; a larger table, being less nois
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Resemblance:
-    """Distances are total variation, among the rows that show the variable or the pair."""
+    """Distances are total variation, with a missing cell as one more state."""
 
     graph: Graph  # the variables and states that were compared, with no edges
-    distances: Table  # (M, M): each pair's, with each variable's on the diagonal; NaN if unseen
+    distances: Table  # (M, M): each pair's, with each variable's on the diagonal
     one_way: float | None  # the mean over variables
     two_way: float | None  # and over pairs; None if there is none
     copied: float  # the share of the new rows that equal some real one
     baseline: dict[str, float | None]  # those three, between random halves of the real rows
     n_real: int
     n_new: int
+    _: KW_ONLY
+    # For each variable that either table lacks somewhere: (the real share of gaps, the new one)
+    gaps: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # For each binned variable of which both have values, their Kolmogorov-Smirnov distance
+    within_bins: dict[str, float] = field(default_factory=dict)
+    within_bins_baseline: dict[str, float | None] = field(default_factory=dict)  # between halves
 
     def __repr__(self) -> str:
         figures = {"one_way": self.one_way, "two_way": self.two_way, "copied": self.copied}
@@ -35,39 +43,57 @@ class Resemblance:
         return f"<Resemblance: {', '.join(shown)}>"
 
 
-def resemblance(graph: Graph, real: Rows, new: Rows, rng: np.random.Generator) -> Resemblance:
+def resemblance(
+    graph: Graph,
+    real: Rows,
+    new: Rows,
+    numbers: Mapping[str, tuple[Table, Table]],
+    rng: np.random.Generator,
+) -> Resemblance:
+    """`numbers` has, for some variables, the number in each real row and each new one, or NaN."""
     if (n_states := sum(graph.sizes)) > MAX_STATES:
         raise InputError(
-            f"the columns have {n_states:,} states in all, and the limit is {MAX_STATES:,}; leave "
-            "some out with --ignore"
+            f"the columns have {n_states:,} states in all, and the limit is {MAX_STATES:,}"
+            + advice(("leave some out with --ignore", "leave some out with ignore="))
         )
     halvings = min(max(WORK // (len(real) * n_states**2 // 10 + 100 * n_states**2), 1), HALVINGS)
-    halves = (np.array_split(rng.permutation(real), 2) for _ in range(halvings))
-    figures = [_measure(graph, *two)[1] for two in halves]
+    figures, of_halves = [], np.empty((len(numbers), halvings))
+    for turn in range(halvings):
+        a, b = np.array_split(rng.permutation(len(real)), 2)
+        figures.append(_measure(graph, real[a], real[b])[1])
+        of_halves[:, turn] = [kolmogorov_smirnov(own[a], own[b]) for own, _ in numbers.values()]
     baseline = {key: _mean(np.array([f[key] for f in figures], float)) for key in figures[0]}
     distances, own = _measure(graph, real, new)
     one_way, two_way, copied = own.values()
+    shares = zip(*((rows == MISSING).mean(axis=0).tolist() for rows in (real, new)), strict=True)
     return Resemblance(
-        graph, distances, one_way, two_way, copied or 0.0, baseline, len(real), len(new)
+        *(graph, distances, one_way, two_way, copied or 0.0, baseline, len(real), len(new)),
+        gaps={name: pair for name, pair in zip(graph.names, shares, strict=True) if any(pair)},
+        within_bins={name: kolmogorov_smirnov(*both) for name, both in numbers.items()},
+        within_bins_baseline=dict(zip(numbers, map(_mean, of_halves), strict=True)),
     )
+
+
+def kolmogorov_smirnov(a: Table, b: Table) -> float:
+    """The largest difference between the two empirical CDFs. NaN entries are left out."""
+    a, b = (np.sort(each[~np.isnan(each)]) for each in (a, b))
+    if not (len(a) and len(b)):
+        return np.nan
+    cdf_a, cdf_b = (each.searchsorted(np.append(a, b), "right") / len(each) for each in (a, b))
+    return float(abs(cdf_a - cdf_b).max())
 
 
 def marginal_distances(graph: Graph, a: Rows, b: Rows) -> Table:
     """With X the one-hot rows, each block of X^T X holds the counts of a pair.  -> (M, M)"""
-    starts = np.cumsum([0, *graph.sizes[:-1]])
-
-    def block_sums(matrix: Table) -> Table:
-        return np.add.reduceat(np.add.reduceat(matrix, starts, axis=0), starts, axis=1)
+    starts = np.cumsum([0, *np.add(graph.sizes, 1)])  # each variable begins with "missing"
 
     def marginals(rows: Rows) -> Table:
-        row, column = np.nonzero(rows != MISSING)
-        places = row, starts[column] + rows[row, column]
-        x = sparse.csr_array((np.ones(len(row)), places), shape=(len(rows), sum(graph.sizes)))
-        counts = (x.T @ x).toarray()
-        totals = block_sums(counts).repeat(graph.sizes, axis=0).repeat(graph.sizes, axis=1)
-        return np.asarray(counts / np.where(totals, totals, np.nan))
+        places = np.repeat(np.arange(len(rows)), rows.shape[1]), (rows + 1 + starts[:-1]).ravel()
+        x = sparse.csr_array((np.ones(rows.size), places), shape=(len(rows), starts[-1]))
+        return np.asarray((x.T @ x).toarray() / len(rows))
 
-    return block_sums(abs(marginals(a) - marginals(b))) / 2
+    by_variable = np.add.reduceat(abs(marginals(a) - marginals(b)), starts[:-1], axis=0)
+    return np.add.reduceat(by_variable, starts[:-1], axis=1) / 2
 
 
 def _measure(graph: Graph, real: Rows, new: Rows) -> tuple[Table, dict[str, float | None]]:

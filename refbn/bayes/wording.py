@@ -1,12 +1,15 @@
 """Rows and tables in words, for messages, reports and notebooks."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
 
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import MISSING, Rows
 from refbn.bayes.tables import Table
 from refbn.markup import MOST_LINES, html_table, plural, side_by_side
+
+Place: TypeAlias = Callable[[int], str]  # words for where a row stands
 
 
 def state_by_name(graph: Graph, row: Rows) -> dict[str, str]:

@@ -7,13 +7,14 @@ import argparse
 import functools
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 
 import refbn
 from refbn.cli.terminal import Stopped, prepare_streams, signals_as_interrupts, tell
-from refbn.errors import ClosedFormError, InputError, InputNotice
+from refbn.errors import ClosedFormError, InputError, InputNotice, running_command
 
 COMMANDS = (
     *("emulate", "explain", "sample", "fit", "generate", "query", "impute", "log-likelihood"),
@@ -41,7 +42,7 @@ def _run(argv: Sequence[str]) -> int:
         try:
             arguments = build_parser(wanted or COMMANDS).parse_args(argv or ["--help"])
             keep_freed_memory()
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), running_command(arguments.flags):
                 warnings.simplefilter("always", InputNotice)
                 tell_once = functools.cache(tell)
                 warnings.showwarning = lambda message, *_, **__: tell_once(f"notice: {message}")
@@ -78,6 +79,7 @@ def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
         module = importlib.import_module(f"refbn.cli.commands.{name.replace('-', '_')}")
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        command.set_defaults(run=module.run, inputs=[], outputs={})
+        command.set_defaults(run=module.run, inputs=[], outputs={}, resumes=False)
         module.add_arguments(command)
+        command.set_defaults(flags=set(re.findall("--[a-z-]+", command.format_usage())))
     return parser

@@ -1,6 +1,7 @@
 """What is settled about the edges: by what the user knows, and by the rows."""
 
 import graphlib
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -19,6 +20,7 @@ class Constraints:
     required: Mask  # (parent, child)
     allowed: Mask  # (parent, child)
     order: list[int] | None  # of the columns; no edge against it is allowed
+    max_configurations: float = math.inf  # of a variable's parents, unless they are all required
 
 
 def as_constraints(

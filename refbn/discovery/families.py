@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refbn.bayes.fast_bdeu import NO_MEMBER, all_sets, rank
+from refbn.bayes.fast_bdeu import NO_MEMBER, all_sets, rank, subset_ranks
 from refbn.bayes.graph import MAX_CELLS
 from refbn.bayes.rows import Rows
 from refbn.bayes.tables import Table
@@ -55,7 +55,8 @@ def candidates(
         zip(constraints.allowed.T, constraints.required.T, strict=True)
     ):
         has_required = np.append(required, False)[sets].sum(axis=1) == required.sum()
-        room = max(MAX_CELLS / n / sizes[child], math.prod(np.compress(required, sizes).tolist()))
+        room = min(MAX_CELLS / n / sizes[child], constraints.max_configurations)
+        room = max(room, math.prod(np.compress(required, sizes).tolist()))
         own = every.only(every.within(allowed) & has_required & (cells <= room))
         with_child = np.column_stack([own.parents, np.full(len(own.parents), child)])
         found.append(Families(own.parents, set_scores[rank(with_child, n)] - own.scores))
@@ -68,12 +69,11 @@ def undominated(families: Families, n_variables: int) -> Families:
     ranks = rank(parents, n_variables)
     best = np.full(ranks.max() + 1, -np.inf)  # of a set and all its subsets
     below = np.full(len(ranks), -np.inf)
-    n_parents = (parents != NO_MEMBER).sum(axis=1)
-    for size in range(parents.shape[1] + 1):
+    n_parents, width = (parents != NO_MEMBER).sum(axis=1), parents.shape[1]
+    for size in range(width + 1):
         at = np.flatnonzero(n_parents == size)
-        for dropped in range(1, size + 1):
-            subsets = np.delete(parents[at], -dropped, axis=1)
-            below[at] = np.maximum(below[at], best[rank(subsets, n_variables)])
+        subsets = subset_ranks(n_variables, width)[ranks[at], width - size :]
+        below[at] = best[subsets].max(axis=1, initial=-np.inf)
         best[ranks[at]] = np.maximum(below[at], scores[at])
     return families.only(scores > below)
 

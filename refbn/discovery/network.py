@@ -8,7 +8,7 @@ The first network has no edges. This is a stochastic form of structural EM (Frie
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +23,13 @@ from refbn.bayes.rows import MISSING, Rows
 from refbn.bayes.tables import Table, as_distribution
 from refbn.discovery.constraints import Constraints, fixed_edges
 from refbn.discovery.search import Scoring, edge_probabilities, require_affordable, search
-from refbn.errors import InputError
+from refbn.errors import InputError, advice
 from refbn.markup import html_table, side_by_side
 from refbn.progress import Progress
 
 ROUNDS = 4
 STEPS_IN_A_ROUND = 15  # of EM; only the last fit goes on to convergence
+FEW_CONFIGURATIONS = 1_000  # parents may always have this many, however few the rows are
 
 
 class Edge(NamedTuple):
@@ -105,11 +106,15 @@ def find_network(
     scored = rows if uses_em else rows[is_whole]
     if len(scored) < 2:
         raise InputError(
-            f"a search needs at least 2 rows, but only {len(scored)} of {len(rows):,} are whole; "
-            "--missing em uses every cell"
+            f"a search needs at least 2 rows, but only {len(scored)} of {len(rows):,} are whole"
+            + advice(("--missing em uses every cell", 'missing="em" uses every cell'))
         )
     if uses_em:  # before any cell is drawn, and as if the drawn rows all differ
         require_affordable(len(graph.names), len(rows), scoring.max_parents)
+        # Parents with more configurations than there are rows can only memorise them. The gaps
+        # would be drawn from that memory, and the next round would take the draws for evidence.
+        most = max(len(rows), FEW_CONFIGURATIONS)
+        constraints = replace(constraints, max_configurations=most)
     for _ in range(ROUNDS if uses_em else 1):
         if uses_em:
             scored = impute(fitted(graph, STEPS_IN_A_ROUND), rows, rng, False, progress)

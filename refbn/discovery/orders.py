@@ -2,7 +2,8 @@
 
 In a given order each variable takes its best parents from those before it. A *climb* moves one
 variable at a time to its best place, until no move helps. Then a few are moved at random, and it
-climbs again. Nothing says that the best order is found.
+climbs again. All this is restarted a few times, and a restart ends early if it arrives at the best
+score of the earlier ones. Nothing says that the best order is found.
 """
 
 from collections.abc import Sequence
@@ -28,23 +29,24 @@ class Orders:
         self._child = np.repeat(np.arange(len(families)), lengths)
         self._parents = np.ascontiguousarray(np.vstack([own.parents for own in families]).T)
         self._scores = np.concatenate([own.scores for own in families])
+        columns = range(len(families))
+        self._having = [np.flatnonzero((self._parents == v).any(axis=0)) for v in columns]
 
     def insertions(self, others: Rows, moved: int) -> Table:
         """The score of the order with `moved` at each place among the others.  (M - 1,) -> (M,)"""
-        turn = np.full(self.n_variables + 1, -1)  # the moved one, and the padding, come first
+        turn = np.full(self.n_variables + 1, -1, np.int16)  # the moved one and padding come first
         turn[others] = np.arange(len(others))
-        last_parent = turn[self._parents].max(axis=0, initial=-1)
-        possible = np.where(last_parent < turn[self._child], self._scores, -np.inf)
+        last_parent = turn.take(self._parents).max(axis=0, initial=-1)
+        possible = np.where(last_parent < turn.take(self._child), self._scores, -np.inf)
         after = np.maximum.reduceat(possible, self._starts[:-1])[others]
-        possible[(self._parents == moved).any(axis=0)] = -np.inf
+        possible[self._having[moved]] = -np.inf
         before = np.maximum.reduceat(possible, self._starts[:-1])[others]
         own, mine = np.full(self.n_variables, -np.inf), slice(*self._starts[moved : moved + 2])
         np.maximum.at(own, last_parent[mine] + 1, self._scores[mine])
-        return np.asarray(
-            np.append(0, before.cumsum())
-            + np.maximum.accumulate(own)
-            + np.append(after[::-1].cumsum()[::-1], 0)
-        )
+        scores = np.maximum.accumulate(own)
+        scores[1:] += before.cumsum()
+        scores[:-1] += after[::-1].cumsum()[::-1]
+        return scores
 
     def climb(self, order: Rows, rng: np.random.Generator) -> tuple[Rows, float]:
         """Among equally good places it takes any, which turns edges that the rows leave open."""
@@ -54,7 +56,7 @@ class Orders:
             for moved in rng.permutation(self.n_variables):
                 scores = self.insertions(others := order[order != moved], moved)
                 score = scores.max()
-                order = _insert(others, moved, np.flatnonzero(scores == score), rng)
+                order = _insert(others, moved, (scores == score).nonzero()[0], rng)
         return order, score
 
     def shake(self, order: Rows, share: float, rng: np.random.Generator) -> Rows:
@@ -76,13 +78,18 @@ def good_order(
     affordable = BUDGET // (orders.n_variables * orders.n_families * RESTARTS)
     climbs = min(max(affordable, 1), CLIMBS)
     best = current = np.array(start), -np.inf
+    to_beat, is_confirmed = -np.inf, False
     for number in steps(range(RESTARTS * climbs), progress):
-        is_restart = number % climbs == 0
+        if is_restart := number % climbs == 0:
+            to_beat = best[1]
+        elif is_confirmed:
+            continue
         found = orders.climb(orders.shake(current[0], 1 if is_restart else SHAKEN, rng), rng)
         if is_restart or found[1] >= current[1]:
             current = found
         if found[1] > best[1]:
             best = found
+        is_confirmed = found[1] == to_beat == best[1]
     return [int(column) for column in best[0]]
 
 

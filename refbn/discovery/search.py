@@ -17,7 +17,7 @@ from refbn.discovery.constraints import Constraints
 from refbn.discovery.families import Families, best_in_order, candidates, on_grid, undominated
 from refbn.discovery.orders import good_order
 from refbn.emulation.structure.closed_form import checked_sums
-from refbn.errors import InputError, excerpt, listing, require_count
+from refbn.errors import InputError, advice, excerpt, listing, require_count
 from refbn.progress import Progress
 
 # For (graph, rows, max_parents, ess): how logarithms are summed, and the rows of any check.
@@ -25,6 +25,7 @@ SCORERS: dict[str, Callable[[Graph, Rows, int, float], tuple[LogRising, int | No
     "counting": lambda *_: (log_rising, None),
     "transformer": checked_sums,
 }
+LEAVE_OUT = "leave columns out with --ignore", "leave columns out with ignore="
 MAX_VARIABLES = 500
 MAX_SETS = 1_000_000
 MAX_WORK = 2 * 10**10  # sets times different rows, which takes a few minutes
@@ -70,7 +71,7 @@ def search(
 
     def with_parents(parents: list[list[int]]) -> Graph:
         named = ([graph.names[column] for column in own] for own in parents)
-        return Graph(graph.states, dict(zip(graph.names, named, strict=True)))
+        return graph.with_parents(dict(zip(graph.names, named, strict=True)))
 
     order, is_exact = constraints.order, constraints.order is not None or n <= exact.MAX_VARIABLES
     if order is None and is_exact:
@@ -95,16 +96,16 @@ def edge_probabilities(found: Searched, scoring: Scoring, constraints: Constrain
 def require_affordable(n_variables: int, n_rows: int, max_parents: int) -> None:
     if n_variables > MAX_VARIABLES:
         raise InputError(
-            f"the search takes at most {MAX_VARIABLES} columns, not {n_variables:,}; leave some "
-            "out with --ignore"
+            f"the search takes at most {MAX_VARIABLES} columns, not {n_variables:,}"
+            + advice(LEAVE_OUT)
         )
     most = min(MAX_SETS, MAX_WORK // max(n_rows, 1))
     if (n_sets := count_sets(n_variables, max_parents + 1)) > most:
         enough = next(k for k in range(max_parents + 1) if count_sets(n_variables, k + 2) > most)
         raise InputError(
             f"{n_variables:,} columns with max_parents={max_parents} have {n_sets:,} sets to "
-            f"score, and with {n_rows:,} different rows the limit is {most:,}; give --max-parents "
-            f"{enough} (in Python, max_parents={enough}), or leave columns out with --ignore"
+            f"score, and with {n_rows:,} different rows the limit is {most:,}"
+            + advice((f"give --max-parents {enough}", f"give max_parents={enough}"), LEAVE_OUT)
         )
 
 

@@ -106,7 +106,7 @@ class Design(ABC):
         graph.require_tables_fit()
         return tabulate(graph, with_other_states, progress)
 
-    def notice_gaps(self, rows: Rows, in_python: str = "") -> None:  # noqa: B027 (it is optional)
+    def notice_gaps(self, rows: Rows) -> None:  # noqa: B027 (it is optional)
         """Tell the user if the model does not use every cell of the rows that have gaps."""
 
 

@@ -13,6 +13,7 @@ from refbn.bayes.labels import is_named_row
 from refbn.bayes.rows import MISSING, Rows, blank_rows
 from refbn.errors import InputError, listing, nearest, notify
 from refbn.formats.tables.cells import headings
+from refbn.formats.tables.options import ReadOptions
 from refbn.formats.tables.rows import as_columns, is_table, read_rows
 from refbn.formats.tables.spelling import Speller
 
@@ -46,14 +47,9 @@ def queries_from(graph: Graph, queries: Any) -> Any:
     unknown = [key for key in keys if not found[key]]
     if unknown and isinstance(first, Mapping):  # a DataFrame may well have other columns
         raise InputError(f"unknown variable {unknown[0]!r}; {nearest(unknown[0], graph.names)}")
-    columns = sorted({each[1] for each in found.values() if each})
-    if not columns:
+    if not any(found.values()):
         return blank_rows(graph, len(queries))
-    given = Graph({graph.names[at]: graph.states[graph.names[at]] for at in columns})
-    states = read_rows(given, table)
-    rows = blank_rows(graph, len(states))
-    rows[:, columns] = states
-    return rows
+    return read_rows(graph, table, ReadOptions(is_partial=True))
 
 
 def checked_queries(graph: Graph, queries: Any, target: str, single: bool = False) -> Rows:

@@ -13,7 +13,9 @@ from refbn.errors import InputError, notify
 from refbn.formats.networks.bare_graphs import BINARY, Parents, binary_graph
 from refbn.formats.networks.files import resolve
 from refbn.formats.source import Path
-from refbn.formats.tables.rows import Data, ReadOptions, read_graph_and_rows, read_rows
+from refbn.formats.tables.dataset import Dataset
+from refbn.formats.tables.options import ReadOptions
+from refbn.formats.tables.rows import Data, read_table
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Examples:
     rows: Rows
     truth: Network | None = None  # known only when the rows were sampled from it
     is_drawn: bool = False  # the truth's tables are random ones
+    table: Dataset | None = None  # that the rows were read from
 
 
 def read_examples(
@@ -36,13 +39,13 @@ def read_examples(
         raise InputError("standard input can hold the network or the table, but not both")
     found = _declared(network, options.encoding, like)
     declared = found.graph if isinstance(found, Network) else found
+    usual: tuple[str, ...] = ()
     if like is not None and set(like.states.values()) == {BINARY}:
-        if isinstance(declared, Graph) and not states_from_data:
-            return Examples(declared, read_rows(declared, data, options))
-        return Examples(*read_graph_and_rows(declared, data, options, True, usual=BINARY))
-    if like is not None and not isinstance(declared, Graph):
+        usual = BINARY
+    elif like is not None and not isinstance(declared, Graph):
         declared = _with_states(declared, like)
-    return Examples(*read_graph_and_rows(declared, data, options, states_from_data))
+    table = read_table(declared, data, options, states_from_data, usual)
+    return Examples(table.graph, table.rows, table=table)
 
 
 def sample_examples(

@@ -1,4 +1,4 @@
-"""An output file appears whole or not at all."""
+"""The one place that writes files. Each appears whole or not at all, and never over a run."""
 
 import gzip
 import os
@@ -11,6 +11,7 @@ from typing import IO
 
 from refbn.errors import InputError, excerpt
 from refbn.formats.source import Path
+from refbn.formats.unfinished import require_no_run
 
 
 @contextmanager
@@ -107,6 +108,7 @@ def _draft(path: Path) -> Iterator[tuple[IO[bytes], str]]:
         os.close(os.open(final, os.O_WRONLY))  # fails on a read-only file, and changes nothing
     if not os.path.isdir(os.path.dirname(final)):
         raise OSError(0, "its folder does not exist")
+    require_no_run(path)
     draft = os.path.join(os.path.dirname(final), f".refbn-{secrets.token_hex(6)}.tmp")
     with open(draft, "xb") as file:
         try:

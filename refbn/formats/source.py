@@ -12,7 +12,7 @@ from typing import IO, TypeAlias, cast
 
 import chardet
 
-from refbn.errors import InputError, excerpt, notify
+from refbn.errors import InputError, advice, excerpt, notify
 
 Path: TypeAlias = str | os.PathLike[str]
 MEGABYTE = 2**20
@@ -68,9 +68,9 @@ def as_source(data: bytes, encoding: str | None = None) -> Source:
         raise InputError(f"unknown encoding {excerpt(used)}; try cp1251, gbk or such") from None
     except ValueError as error:
         what = f"{used} text ({error})" if detected or encoding else _not_text(found["mime_type"])
-        raise InputError(f"this is not {what}; for another encoding, give --encoding") from None
+        raise InputError(f"this is not {what}" + _give_encoding("for another encoding")) from None
     if encoding is None and used in WESTERN and not text.isascii():
-        notify(f"this is read as {WESTERN[used]}; if names look wrong, give --encoding")
+        notify(f"this is read as {WESTERN[used]}" + _give_encoding("if names look wrong"))
     elif encoding and used != encoding and "utf" not in encoding.lower() and not text.isascii():
         notify(f"this is valid {used}, and is read so, not as {encoding}")
     return Source(text)
@@ -78,9 +78,13 @@ def as_source(data: bytes, encoding: str | None = None) -> Source:
 
 def _not_text(kind: str | None) -> str:
     return (
-        f"a text file, but {kind}. Unpack an archive (only gzip is read), save an Excel workbook "
-        "or an R object as CSV, and put a trained model after --model"
+        f"a text file, but {kind}. Unpack an archive (only gzip is read), and save an Excel "
+        "workbook or an R object as CSV" + advice("a trained model goes after --model")
     )
+
+
+def _give_encoding(when: str) -> str:
+    return advice((f"{when}, give --encoding", f"{when}, give encoding="))
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

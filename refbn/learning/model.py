@@ -29,7 +29,8 @@ from refbn.emulation.transformer import Weights
 from refbn.errors import InputError, listing, notify, require_type
 from refbn.formats.examples import Examples, read_examples
 from refbn.formats.source import Path
-from refbn.formats.tables.rows import Data, ReadOptions, read_rows
+from refbn.formats.tables.options import ReadOptions
+from refbn.formats.tables.rows import Data, read_rows
 from refbn.learning.episodes import shown
 from refbn.learning.settings import Settings
 from refbn.nn.layer import Array
@@ -78,7 +79,7 @@ class Trained(Counting):
             notify(
                 f"in some of these rows, {target} = {states[chances.min(axis=0).argmin()]} is "
                 "far rarer than the prior that this model was trained on allows, so its answers "
-                f"for {target!r} may be far off; train one with --table-prior mixture, or use the "
+                f"for {target!r} may be far off; train one under the mixture prior, or use the "
                 "construction"
             )
 
@@ -177,14 +178,15 @@ def match_table(
     encoding: str | None = None,
     rename: Mapping[str, str] | None = None,
     header: bool = True,
+    unknown: str = "refuse",
 ) -> tuple[AnyModel, Rows]:
     """(the model under the table's state names, the table as rows of that model's graph)
 
     A model that was trained on a bare graph fits any two names in each column. Other names come
     from `network`, or from the table with `states_from_data`. A construction keeps its own.
-    `encoding`, `rename` and `header` are as for load_rows.
+    `encoding`, `rename`, `header` and `unknown` are as for load_rows.
     """
-    options = ReadOptions(encoding, rename, header=header)
+    options = ReadOptions(encoding, rename, header=header, unknown=unknown)
     if not isinstance(require_type(model, Model), TrainedModel):
         if network is not None or states_from_data:
             raise InputError("only a trained model takes other states; construct one for them")
@@ -200,4 +202,4 @@ def match_examples(model: TrainedModel, given: Examples) -> tuple[TrainedModel, 
     graph = Graph(model.graph.states, given.graph.parents)
     rows = given.rows[:, [given.graph.column(name) for name in graph.names]]
     truth = None if given.truth is None else Network(graph, given.truth.tables)
-    return model, Examples(graph, rows, truth, given.is_drawn)
+    return model, replace(given, graph=graph, rows=rows, truth=truth)

@@ -122,6 +122,9 @@ def _edges(found: Discovery) -> list[str]:
     if n_open:
         closing += f"The rows leave the direction of {plural(n_open, 'edge')} open (--): a graph "
         closing += "that fits them equally well has it the other way round. "
+    if any(map(bins_among, found.graph.states.values())):
+        closing += f"Strengths{' and probabilities' * known} hold for these bins only: other bins "
+        closing += "are another table, in which an edge can come or go. "
     closing += "Even a fixed arrow is no proof of a cause: the table may lack a common one."
     parts = [columns(header, map(line, found.edges), left=3), paragraph(closing)]
     if likely := _likely_absent(found):
@@ -145,8 +148,9 @@ def describe_resemblance(found: Resemblance, real: str, new: str) -> str:
     opening = (
         f"{plural(found.n_new, 'row')} of {new} against {plural(found.n_real, 'row')} of {real}, "
         f"in {plural(len(found.graph.names), 'column')}. Distances are total variation: 0 for "
-        "equal shares, and 1 for no value in common. The baseline sets random halves of the real "
-        "table against each other, so it shows what chance alone gives at half its size."
+        "equal shares, and 1 for no value in common. A gap counts as a value. The baseline sets "
+        "random halves of the real table against each other, so it shows what chance alone gives "
+        "at half its size."
     )
     labels = {
         "one_way": "one-way distance, mean over columns",
@@ -154,10 +158,7 @@ def describe_resemblance(found: Resemblance, real: str, new: str) -> str:
         "copied": "share of rows that are real ones too",
     }
     lines = [
-        [
-            label,
-            *("" if x is None else f"{x:.4f}" for x in (getattr(found, key), found.baseline[key])),
-        ]
+        [label, _figure(getattr(found, key)), _figure(found.baseline[key])]
         for key, label in labels.items()
     ]
     worst = [
@@ -173,22 +174,36 @@ def describe_resemblance(found: Resemblance, real: str, new: str) -> str:
         columns(["", "new", "baseline"], lines),
         columns(["furthest apart", "distance"], worst),
     ]
+    if found.gaps:
+        shares = (
+            [name, f"{ours:.4f}", f"{theirs:.4f}"] for name, (theirs, ours) in found.gaps.items()
+        )
+        parts.append(columns(["share of gaps", "new", "real"], shares))
+    if found.within_bins:
+        halves = found.within_bins_baseline
+        inside = ([v, f"{d:.4f}", _figure(halves[v])] for v, d in found.within_bins.items())
+        parts.append(columns(["Kolmogorov-Smirnov distance of values", "new", "baseline"], inside))
     return "\n\n".join([paragraph(opening), *parts, paragraph(closing)]) + "\n"
 
 
 def resemblance_as_json(found: Resemblance) -> dict[str, Any]:
-    keys = ("one_way", "two_way", "copied", "baseline")
+    keys = ("one_way", "two_way", "copied", "baseline", "within_bins", "within_bins_baseline")
     return {
         "real_rows": found.n_real,
         "new_rows": found.n_new,
         **{key: getattr(found, key) for key in keys},
+        "gaps": {name: {"real": real, "new": new} for name, (real, new) in found.gaps.items()},
         "distances": [{"columns": names, "distance": d} for names, d in _ranked(found)],
     }
 
 
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.4f}"
+
+
 def _ranked(found: Resemblance) -> list[tuple[list[str], float]]:
     names, distances = found.graph.names, found.distances
-    known = np.argwhere(np.triu(~np.isnan(distances)))
+    known = np.transpose(np.triu_indices_from(distances))
     listed = [([names[at] for at in sorted({a, b})], float(distances[a, b])) for a, b in known]
     return sorted(listed, key=lambda each: -each[1])
 

@@ -13,6 +13,7 @@ from refbn import nn
 from refbn.errors import InputError, listing, located
 from refbn.formats.archives import read_archive, require_version, write_archive
 from refbn.formats.source import Path, label
+from refbn.formats.unfinished import is_unfinished
 from refbn.nn.layer import Array
 from refbn.nn.tree import Tree, dense, rebuild
 from refbn.training.loop import State
@@ -134,9 +135,8 @@ def as_json(about: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _is_resumable(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> bool:
-    """A release that wrote neither "run" nor "order" kept moments for unfinished runs alone."""
-    not_started = "losses" in arrays and not arrays["losses"].size
-    return "run" in header or ("order" not in header and ("adam.mean" in arrays or not_started))
+    has_no_step = "losses" in arrays and not arrays["losses"].size
+    return is_unfinished(header, "adam.mean" in arrays, has_no_step)
 
 
 def _constants(tree: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, asdict, dataclass, replace
@@ -16,6 +17,7 @@ import numpy as np
 from refbn.errors import InputError, excerpt, located, notify, require_count, require_type
 from refbn.formats.output import require_writable
 from refbn.formats.source import Path
+from refbn.formats.unfinished import running
 from refbn.nn.tree import Tree
 from refbn.progress import Progress
 from refbn.training.checkpoints import (
@@ -76,9 +78,16 @@ def minimise(
     if early_stopping is not None:
         rule = require_type(early_stopping, EarlyStopping)
         run["early_stopping"] = {"every": rule.every, "patience": rule.patience}
-    working = None
-    if checkpoint is not None:
-        about = as_json(about)
+
+    def states_from(start: State[Tree]) -> Iterator[State[Tree]]:
+        states = descend(start, objective, recipe, batches=batches, progress=progress)
+        return _validated(start, states, recipe.steps, early_stopping) if early_stopping else states
+
+    if checkpoint is None:
+        last = deque(states_from(state), maxlen=1)
+        return _with_best(last[0] if last else state)
+    about = as_json(about)
+    with running(_as_path(checkpoint), f"{os.fspath(checkpoint)}.part"):
         working, unfinished = _find_run(checkpoint, kind)
         require_writable(checkpoint)
         require_writable(working)
@@ -90,30 +99,27 @@ def minimise(
             raise InputError(
                 f"{working} is in the way: it is not an unfinished run, so move or delete it"
             )
-
-    states = descend(state, objective, recipe, batches=batches, progress=progress)
-    if early_stopping is not None:
-        states = _validated(state, states, recipe.steps, early_stopping)
-    saved = time.monotonic()
-    try:
-        for state in states:
-            if working is not None and time.monotonic() > saved + SAVE_EVERY:
-                write(working, state, about, kind, run)
-                saved = time.monotonic()
-    except KeyboardInterrupt:
-        if working is not None:
+        states, saved = states_from(state), time.monotonic()
+        try:
+            for state in states:
+                if time.monotonic() > saved + SAVE_EVERY:
+                    write(working, state, about, kind, run)
+                    saved = time.monotonic()
+        except KeyboardInterrupt:
             write(working, state, about, kind, run)
             notify(f"stopped after step {state.step:,}; run it again to go on from {working}")
-        raise
-
-    if state.best is not None:
-        state = replace(state, parameters=state.best, adam=None)  # the moments are of a later step
-    if checkpoint is not None and working is not None:
+            raise
+        state = _with_best(state)
         write(checkpoint, replace(state, adam=None), about, kind)
         if working != os.fspath(checkpoint):
             with suppress(FileNotFoundError):
                 os.remove(working)
     return state
+
+
+def _with_best(state: State[Tree]) -> State[Tree]:
+    """The moments are dropped then, since they are of a later step."""
+    return state if state.best is None else replace(state, parameters=state.best, adam=None)
 
 
 def _validated(
@@ -146,20 +152,20 @@ def working_file(path: Path, kind: str) -> str:
 
 def _find_run(path: Path, kind: str) -> tuple[str, Archive | None]:
     """(the working file, the unfinished run that it holds)"""
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"a checkpoint must be a path, not {excerpt(path)}")
-    path = os.fspath(path)
+    path = _as_path(path)
     if unfinished := read_unfinished(path, kind):
         return path, unfinished
-    require_no_run(path)
+    if is_resumable(path, None):
+        raise InputError(f"{path} holds another unfinished run: finish it, or delete it")
     part = f"{path}.part"
     unfinished = read_unfinished(part, kind)
     return (part if unfinished or os.path.exists(path) else path), unfinished
 
 
-def require_no_run(path: Path) -> None:
-    if is_resumable(path, None):
-        raise InputError(f"{path} holds another unfinished run: finish it, or delete it")
+def _as_path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"a checkpoint must be a path, not {excerpt(path)}")
+    return os.fspath(path)
 
 
 def _resumed(saved: Archive, like: Tree, about: dict[str, Any], kind: str, run: Any) -> State[Tree]:

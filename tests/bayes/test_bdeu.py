@@ -31,7 +31,7 @@ def test_all_tables_of_three_rows_have_probabilities_that_sum_to_one():
     assert sum(math.exp(refbn.bdeu(graph, list(t), ess=2)) for t in tables) == pytest.approx(1)
 
 
-@given(networks(), st.integers(0, 40), seeds, ESS, st.integers(1, 4), st.sampled_from([1, 2**17]))
+@given(networks(), st.integers(0, 40), seeds, ESS, st.integers(1, 5), st.sampled_from([1, 2**17]))
 def test_the_fast_scores_equal_the_plain_ones(network, n, seed, ess, largest, at_once):
     graph, rows = network.graph, refbn.sample(network, n, rng=seed)
     largest = min(largest, len(graph.names))
@@ -41,6 +41,10 @@ def test_the_fast_scores_equal_the_plain_ones(network, n, seed, ess, largest, at
         fast = fast_bdeu.set_scores(graph.sizes, rows, largest, ess)
     plain = [set_score(graph, rows, [graph.names[c] for c in s if c >= 0], ess) for s in sets]
     assert fast == pytest.approx(plain, abs=1e-9)
+    if n:
+        distinct = np.unique(rows, axis=0, return_counts=True)
+        by_products = fast_bdeu.by_products(graph.sizes, *distinct, largest, ess)
+        assert by_products == pytest.approx(plain, abs=1e-9)
     assert fast_bdeu.rank(sets[:, ::-1], len(graph.names)).tolist() == list(range(len(sets)))
     assert set(Counter(map(frozenset, sets.tolist())).values()) == {1}
 

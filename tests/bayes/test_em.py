@@ -43,7 +43,7 @@ def test_on_whole_rows_it_is_counting(graph, data, prior):
 def test_counting_is_biased_and_says_so_and_em_is_the_mle():
     rows, rng = refbn.sample(TRUTH, 200_000, rng=0), np.random.default_rng(1)
     rows[(rows[:, 1] == 1) & (rng.random(len(rows)) < 0.7), 0] = -1
-    with pytest.warns(InputNotice, match="can be biased; --missing em"):
+    with pytest.warns(InputNotice, match="can be biased; missing=.em"):
         assert refbn.fit(PAIR, rows).tables["A"][0] == pytest.approx(0.72, abs=0.01)
     calls = []
     found = refbn.fit(PAIR, rows, missing="em", progress=lambda *call: calls.append(call))
@@ -95,7 +95,7 @@ def test_a_random_start_is_not_the_network_that_the_same_seed_draws():
 def test_other_saddles_and_tables_without_evidence_are_pointed_out():
     chain = refbn.load_graph("[A][H|A][B|H]")
     rows = [[0, -1, 0], [1, -1, 1], [-1, 0, -1], [-1, 1, -1]] * 5
-    with pytest.warns(InputNotice, match="'H', 'B' together .* --start random"):
+    with pytest.warns(InputNotice, match="'H', 'B' together .* start=.random"):
         stuck = refbn.fit(chain, rows, missing="em")
     free = refbn.fit(chain, rows, missing="em", start="random", steps=100)
     assert free.log_likelihoods[-1] > stuck.log_likelihoods[-1] + 6

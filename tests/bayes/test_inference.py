@@ -10,8 +10,8 @@ from scipy import stats
 
 import refbn
 from refbn import Graph, InputError, Network, nn
-from refbn.bayes import elimination_order, streaming
-from refbn.bayes import factors as batching
+from refbn.bayes import batches as batching
+from refbn.bayes import elimination_order, factors, streaming
 from refbn.bayes.elimination import Factor, eliminate, pass_messages
 from refbn.bayes.priors import random_network
 from tests.independent import completions, enumerated_counts, largest_difference, probability
@@ -79,8 +79,10 @@ def test_the_layer_in_any_order_against_einsum_and_finite_differences(seed, orde
 @given(networks(), st.data())
 def test_a_plan_gives_the_true_size_of_its_products(network, data):
     graph, rows = network.graph, data.draw(rows_with_gaps(network, min_rows=1))
-    plan, logs = batching.plan_for(graph, rows), batching.logarithms(network.tables)
-    _, steps = pass_messages(batching.as_factors(graph, logs, rows, plan.order)[0], plan.order)
+    unknown = list(itertools.compress(graph.names, (rows == -1).any(axis=0)))
+    plan, logs = batching.plan_for(graph, unknown, graph.names), factors.logarithms(network.tables)
+    batch = batching.Batch(np.arange(len(rows)), graph.names, plan.order)
+    _, steps = pass_messages(factors.as_factors(graph, logs, rows, batch)[0], plan.order)
     assert sum(step.conditional.size for step in steps) == plan.cells * len(rows)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from pgmpy.inference import VariableElimination
 
 import refbn
-from refbn.bayes.factors import plan_for
-from refbn.bayes.rows import blank_rows, hide
+from refbn.bayes.batches import plan_for
+from refbn.bayes.rows import hide
 from tests.independent import largest_difference
 from tests.peers.agrum_bridge import agrum_learner, agrum_posteriors, agrum_tables, to_agrum
 from tests.peers.pgmpy_bridge import to_pgmpy
@@ -35,7 +35,7 @@ def posteriors(path):
         peers = by_pgmpy, agrum_posteriors(agrum, graph, [target], given)[0]
         worst = np.maximum(worst, [abs(found - peer).max() for peer in peers])
     try:
-        whole = f"{plan_for(graph, blank_rows(graph, 1)).cells:,} cells"
+        whole = f"{plan_for(graph, graph.names, graph.names).cells:,} cells"
     except refbn.InputError:
         whole = "refused"
     measured = f"pgmpy {worst[0]:.0e}, pyAgrum {worst[1]:.0e}; {whole}".replace(

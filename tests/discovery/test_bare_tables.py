@@ -13,8 +13,9 @@ import refbn
 from refbn import InputError, InputNotice
 from refbn.bayes.bins import bin_names, bins_among, equal_cuts
 from refbn.bayes.resemblance import marginal_distances
-from refbn.formats.tables.bare import Wishes, read_bare
-from refbn.formats.tables.rows import ReadOptions
+from refbn.formats.tables.bare import read_bare
+from refbn.formats.tables.columns.wishes import Wishes
+from refbn.formats.tables.options import ReadOptions
 from tests.strategies import networks, seeds
 
 N, RNG = 60, np.random.default_rng(0)
@@ -25,7 +26,7 @@ def read(data, header=True, **wishes):
     """(the table, its notices)"""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        table = read_bare(data, ReadOptions(header=header), Wishes(**wishes))
+        table = read_bare(data, ReadOptions(header=header, wishes=Wishes(**wishes)))
     return table, " ".join(str(each.message) for each in caught)
 
 
@@ -41,6 +42,14 @@ def test_each_number_lies_in_the_bin_whose_name_says_so_and_none_is_empty(number
         assert low < number <= high
 
 
+@pytest.mark.parametrize("common", [0, 15.5, 60.5, 101])
+def test_a_common_value_has_a_bin_of_its_own_wherever_it_lies(common):
+    numbers = np.append(np.arange(1, 101), np.full(150, common))
+    found = bins_among(bin_names(equal_cuts(numbers, 5))).find(numbers)
+    assert found[-1] not in found[:100]
+    assert max(Counter(found[:100].tolist()).values()) <= 30
+
+
 def test_cuts_are_round_and_share_out_what_a_common_value_leaves():
     assert equal_cuts(np.arange(100) + 0.37, 4) == [25, 50, 75]
     assert equal_cuts(np.append(np.zeros(900), np.arange(1, 101)), 3) == [0, 50]
@@ -52,11 +61,14 @@ def test_cuts_are_round_and_share_out_what_a_common_value_leaves():
     [
         ("n", range(N), "numbers the rows"),
         ("n", RNG.permutation(N) + 1000, "numbers the rows"),
-        ("n", np.arange(N) ** 2, "numbers the rows"),
+        ("n", np.arange(N) * 10, "numbers the rows"),
+        ("n", np.flatnonzero(np.arange(N + 15) % 5), "numbers the rows"),
+        ("sorted", np.arange(N) ** 2, 5),
+        ("steps", np.arange(N) * 500, 5),
         ("customer_id", RNG.integers(30, size=N), "by its heading"),
         ("userID", RNG.permutation(10**4)[:N], "by its heading"),
         ("comment", [f"some words, {i // 2 if i < 9 else i}" for i in range(N)], "free text"),
-        ("when", [f"2020-01-01 10:{i:02}" for i in range(N)], "free text"),
+        ("when", [f"2020-01-01 10:{i:02}" for i in range(N)], 5),
         ("code", [f"{i * 37:05}" for i in RNG.permutation(N)], "identifier"),
         ("nothing", ["NA", ""] * (N // 2), "empty"),
         ("paid", RNG.permutation(10**4)[:N], 5),
@@ -141,7 +153,7 @@ def test_one_column_stays_one(file, text, states):
 
 def test_a_file_with_no_header(file):
     path = file("x,1\ny,2\nx,2\n")
-    assert "give --no-header" in read(path)[1]
+    assert "give header=False" in read(path)[1]
     table, notices = read(path, header=False)
     assert table.graph.names == ("V1", "V2")
     assert len(table.rows) == 3
@@ -195,9 +207,9 @@ def test_marginal_distances_against_counting(network, seed):
     )
     found = marginal_distances(graph, a, b)
     for i, j in itertools.product(range(len(graph.names)), repeat=2):
-        p, q = (Counter((r[i], r[j]) for r in rows if min(r[i], r[j]) >= 0) for rows in (a, b))
-        gaps = [abs(p[k] / p.total() - q[k] / q.total()) for k in p | q] if p and q else [np.nan]
-        assert found[i, j] == pytest.approx(sum(gaps) / 2, nan_ok=True)
+        p, q = (Counter((r[i], r[j]) for r in rows) for rows in (a, b))
+        differences = [abs(p[k] / p.total() - q[k] / q.total()) for k in p | q]
+        assert found[i, j] == pytest.approx(sum(differences) / 2)
 
 
 def test_compare_tells_pairs_from_columns_and_counts_copies():
@@ -257,7 +269,10 @@ def test_generate_needs_only_a_table_and_compare_reads_what_it_wrote(run, people
         == 0
     )
     found = json.loads(run("compare", people, "new.csv", "--json")[1])
-    assert found["two_way"] < 0.06 < found["baseline"]["two_way"]
+    assert found["gaps"] == {"age": {"real": 7 / 60, "new": 0}}  # the new rows have none
+    apart = {tuple(each["columns"]): each["distance"] for each in found["distances"]}
+    assert apart["group",] < 0.03
+    assert apart["age", "group"] == pytest.approx(7 / 60, abs=0.005)
     assert found["copied"] > 0.99
     assert "privacy guarantee" in " ".join(run("compare", people, "new.csv")[1].split())
 

@@ -166,6 +166,7 @@ def test_the_tables_are_posterior_means_unless_a_prior_is_given():
     assert refbn.discover(table, prior=0).network.tables["a"] == pytest.approx([0.75, 0.25])
 
 
+@pytest.mark.filterwarnings("ignore:some gaps do not fall by chance")
 def test_gaps_in_every_row_lose_no_row_and_make_no_edge_up():
     network, rng = refbn.load_network("sprinkler"), np.random.default_rng(0)
     rows = refbn.sample(network, 3000, rng=0)
@@ -220,7 +221,7 @@ def test_contradictions_are_refused_by_name(known, words):
 
 def test_too_many_columns_are_refused_with_a_setting_that_works():
     table = {f"v{i}": [0, 1, i % 2] for i in range(190)}
-    with pytest.raises(InputError, match="give --max-parents 1 "):
+    with pytest.raises(InputError, match="give max_parents=1,"):
         refbn.discover(table)
     assert refbn.discover(table, max_parents=1, order=list(table)).is_exact
 

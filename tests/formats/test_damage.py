@@ -20,8 +20,9 @@ from refbn.formats.networks import files as networks
 from refbn.formats.networks.bif import format_bif
 from refbn.formats.networks.network_json import format_json
 from refbn.formats.source import as_source
+from refbn.formats.tables.dataset import for_graph
+from refbn.formats.tables.options import ReadOptions
 from refbn.formats.tables.rows import read_cells
-from refbn.formats.tables.states import states_in, to_rows
 from tests.formats.dialects import DIALECTS, hugin, javabayes, xdsl, xmlbif
 from tests.formats.test_dialects import NETWORK, read
 
@@ -50,8 +51,8 @@ def survives(name, data):
         warnings.simplefilter("ignore", InputNotice)
         if name == "table":
             cells, _ = read_cells(as_source(data), ["A", "B"])
-            to_rows(cells, refbn.Graph(states_in(cells)))
-            to_rows(cells, NETWORK.graph)
+            for from_data in True, False:
+                for_graph(cells, NETWORK.graph, ReadOptions(), from_data, ())
         elif name in READERS:
             with tempfile.NamedTemporaryFile() as file:
                 file.write(data)

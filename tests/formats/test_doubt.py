@@ -108,7 +108,7 @@ def test_an_assumed_encoding_is_named_and_can_be_changed(file, encoding, word):
         lambda **given: columns(table, "[x]", **given)["x"],
         lambda **given: refbn.load_graph(edges, **given).names,
     ):
-        with pytest.warns(InputNotice, match="read as (Windows-1252|Latin-1).*--encoding"):
+        with pytest.warns(InputNotice, match="read as (Windows-1252|Latin-1).*encoding="):
             assert read()[0] != word
         assert read(encoding=encoding)[0] == word
 
@@ -228,7 +228,7 @@ def test_plain_ascii_is_in_no_doubt_whatever_it_declares(file):
 def test_a_header_that_could_be_a_row_is_named(file):
     with pytest.warns(InputNotice) as notices:
         assert columns(file("first,second\n" + ROWS)) == COLUMNS
-    assert "and the header is 'first', 'second', give --rename" in str(notices[0].message)
+    assert "and the header is 'first', 'second', the columns need other" in str(notices[0].message)
 
 
 def test_spaces_after_a_header_make_no_column(file):

@@ -93,8 +93,8 @@ def test_an_unfinished_run_never_replaces_a_finished_one(file):
 
 def test_a_half_trained_model_without_its_moments_says_so(tmp_path):
     with pytest.warns(InputNotice):  # noqa: PT031 (both give one)
-        stopped(path := tmp_path / "m.npz", 2, steps=4)
-        refbn.save_model(refbn.load_model(path), path)
+        stopped(run := tmp_path / "run.npz", 2, steps=4)
+        refbn.save_model(refbn.load_model(run), path := tmp_path / "m.npz")
     with pytest.warns(InputNotice, match="only trained to step 2, and cannot"):
         refbn.train(GRAPH, checkpoint=path, resume=True)
 

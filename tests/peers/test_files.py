@@ -111,3 +111,20 @@ def test_real_tables_that_need_a_change_say_which(real, name, model, advice):
 def test_a_float32_column_matches_the_states_that_it_prints_as():
     frame = pd.DataFrame({"A": np.float32([0.2, 0.1])})
     assert refbn.load_rows(refbn.Graph({"A": ["0.1", "0.2"]}), frame).tolist() == [[1], [0]]
+
+
+@pytest.mark.filterwarnings("ignore:.*are renamed")
+def test_both_peers_read_portable_names(tmp_path):
+    states = {
+        "net income": ["(-inf, -1.5]", "(-1.5, 2e+30]", "(2e+30, inf)", "(no value)"],
+        "visit": ["(-inf, 2020-01-31 10:00:00]", "(2020-01-31 10:00:00, inf)"],
+        "table": ["<=50K", ">50K", "1.5", "1e3", "-1", "é", "雨", "雪", "a/b", "default", "1-2"],
+        "2020": ["0", "1"],
+    }
+    network = random_network(refbn.Graph(states, {"table": ["visit", "2020"]}), rng=0)
+    refbn.save_network(network, path := tmp_path / "n.bif", portable=True)
+    new = refbn.load_network(path)
+    ours, theirs = readwrite.BIFReader(str(path)).get_model(), pyagrum.loadBN(str(path))
+    for name, table in new.tables.items():
+        np.testing.assert_allclose(pgmpy_table(ours, new.graph, name), table, 1e-12)
+        assert theirs.variable(name).labels() == new.graph.states[name]

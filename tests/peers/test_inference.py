@@ -7,6 +7,7 @@ from pgmpy.parameter_estimator import DiscreteEM
 
 import refbn
 from refbn import oracle
+from refbn.bayes.rows import hide
 from tests.independent import largest_difference
 from tests.peers.agrum_bridge import agrum_learner, agrum_posteriors, agrum_tables, to_agrum
 from tests.peers.pgmpy_bridge import as_frame, to_pgmpy
@@ -106,3 +107,28 @@ def test_posteriors_on_bnlearn(real, name):
         for peer in pgmpy_posterior, agrum_posterior:
             found = refbn.query(network, target, given=given)
             np.testing.assert_allclose(found, peer(network, target, given), 0, 1e-12)
+
+
+def test_each_rows_posterior_equals_pgmpys(real):
+    network = refbn.load_network(real / "bnlearn/alarm.bif.gz")
+    graph, rows = (
+        network.graph,
+        hide(refbn.sample(network, 40, rng=0), 0.3, np.random.default_rng(1)),
+    )
+    peer, table = VariableElimination(to_pgmpy(network)), refbn.to_columns(graph, rows)
+    for row, found in enumerate(refbn.query(network, "LVFAILURE", data=table)):
+        given = {v: own[row] for v, own in table.items() if own[row] and v != "LVFAILURE"}
+        expected = peer.query(["LVFAILURE"], given, show_progress=False).values
+        np.testing.assert_allclose(found, expected, 0, 1e-12)
+
+
+@pytest.mark.parametrize("given", [{}, {"xray": "yes"}])
+@pytest.mark.parametrize("do", [{"bronc": "yes"}, {"lung": "yes", "smoke": "no"}])
+def test_interventions_equal_pgmpys(do, given):
+    network = refbn.load_network("asia")
+    peer = VariableElimination(to_pgmpy(network).do(list(do)))
+    for target in "dysp", "tub":
+        expected = peer.query([target], given | do, show_progress=False).values
+        np.testing.assert_allclose(
+            refbn.query(network, target, do=do, given=given), expected, 0, 1e-12
+        )

@@ -47,3 +47,48 @@ def test_labels_that_do_not_fit_the_family_are_refused():
     ):
         with pytest.raises(refbn.InputError, match=message):
             refbn.Network(GRAPH, others | {"y": table})
+
+
+def test_a_categorical_is_never_guessed_again():
+    order = [*range(14, 0, -1), 99]
+    frame = pd.DataFrame(
+        {
+            "grade": pd.Categorical([*range(1, 15)] * 3, categories=order),
+            "user_id": pd.Categorical(range(42)),
+            "region": pd.Categorical(["NA", "EU", None] * 14),
+        }
+    )
+    found = refbn.discover(frame)
+    assert found.graph.states["grade"] == tuple(map(str, order))
+    assert found.graph.sizes == (15, 42, 2)
+    assert found.rows[:3, 2].tolist() == [1, 0, -1]
+    assert refbn.load_graph("[grade][user_id][region]", data=frame).states == found.graph.states
+    assert refbn.to_columns(found.graph, [[14, 0, 1]], like=frame) == {
+        "grade": [99],
+        "user_id": [0],
+        "region": ["NA"],
+    }
+
+
+@pytest.mark.filterwarnings("ignore:.*are cut into")
+def test_a_frame_comes_back_with_its_dtypes():
+    rng = np.random.default_rng(0)
+    days = pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(999, size=99), "D")
+    frame = pd.DataFrame({"k": rng.integers(500, size=99), "x": rng.normal(size=99), "day": days})
+    frame = frame.assign(
+        b=frame.x > 0, local=days.tz_localize("Europe/Paris"), month=days.to_period("M")
+    )
+    frame.loc[3, ["x", "day"]] = None
+    found = refbn.discover(frame)
+    new = pd.DataFrame(refbn.to_columns(found.graph, found.rows, like=frame, rng=0))
+    assert [dtype.kind for dtype in new.dtypes] == [dtype.kind for dtype in frame.dtypes]
+    assert (str(new.local.dt.tz), new.month.dtype) == ("Europe/Paris", frame.month.dtype)
+    assert (refbn.load_rows(found.graph, new) == found.rows).all()
+
+
+def test_a_frame_goes_wherever_rows_do(tmp_path):
+    network, frame = refbn.fit(GRAPH, ROWS), FRAME[["y", "a", "z"]].astype({"y": int})
+    assert network.log_likelihood(frame) == network.log_likelihood(ROWS)
+    assert (refbn.query(network, "y", data=frame) == refbn.query(network, "y", data=ROWS)).all()
+    refbn.save_rows(GRAPH, frame, tmp_path / "rows.csv")
+    assert (refbn.load_rows(GRAPH, tmp_path / "rows.csv") == ROWS).all()

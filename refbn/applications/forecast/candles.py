@@ -92,7 +92,7 @@ def read_candles(
 ) -> Candles:
     def is_header(names: list[str]) -> int:
         is_whole = all(set(NAMES[price]) & set(names) for price in PRICES)
-        is_dated = bool(set(market_files.TIME) & set(names)) or names[:1] == [""]
+        is_dated = bool(set(market_files.TIME) & set(names)) or names[:1] in ([""], ["index"])
         return 2 * is_whole or _is_pair(names) or (is_dated and bool(set(ALONE) & set(names)))
 
     def is_row(cells: list[str]) -> bool:

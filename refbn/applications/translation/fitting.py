@@ -22,11 +22,11 @@ from refbn.applications.translation.translator import (
 )
 from refbn.applications.translation.vocabulary import END, PAD, START, Vocabulary, learn_vocabulary
 from refbn.errors import InputError, notify, require_known
+from refbn.formats.output import require_writable
 from refbn.formats.source import Path
 from refbn.nn.layer import Array
 from refbn.progress import Progress
 from refbn.training import Recipe, minimise
-from refbn.training.runs import require_no_run
 
 DROPOUT, SMOOTHING, RATE = 0.1, 0.1, 4e-3
 
@@ -54,7 +54,7 @@ def fit_translator(
 ) -> Translator:
     """Until it is finished, the run is kept as `output`.part, and the same call goes on from it."""
     if output is not None:
-        require_no_run(output)
+        require_writable(output)
     vocabulary = vocabulary or learn_vocabulary(itertools.chain(*corpus), settings.vocabulary)
     encoded = [[*map(vocabulary.encode, pair)] for pair in zip(*corpus, strict=True)]
     pairs = [pair for pair in encoded if all(0 < len(side) <= MAX_PIECES for side in pair)]

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from refbn.bayes.em import NAMED_STARTS, USES_EM, Schedule
+from refbn.bayes.em import NAMED_STARTS, USES_EM, Schedule, gaps_are_states
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
 from refbn.bayes.rows import hide
 from refbn.cli.arguments.options import DEFAULT_CONSTRUCTION, HIDDEN_FOR_EM
-from refbn.cli.arguments.pairs import parse_latent, parse_renaming
+from refbn.cli.arguments.pairs import parse_bins, parse_latent, parse_renaming
 from refbn.emulation.construction import CONSTRUCTIONS, Construction, construct
 from refbn.emulation.model import Model
 from refbn.emulation.proof import EPSILON
-from refbn.errors import InputError
+from refbn.errors import InputError, located
 from refbn.formats.examples import Examples, read_examples, sample_examples
 from refbn.formats.networks.files import resolve
 from refbn.formats.source import label, short_label
-from refbn.formats.tables.rows import ReadOptions
+from refbn.formats.tables.columns.wishes import Wishes
+from refbn.formats.tables.options import ReadOptions
 from refbn.learning.checkpoints import load_model
 from refbn.learning.model import match_examples
 from refbn.randomness import generator
@@ -41,7 +42,11 @@ def load_examples(
     if arguments.data is not None:
         if getattr(arguments, "hide", None) is not None:
             raise InputError("--hide is for sampled rows, not for --data")
-        return read_examples(network, arguments.data, arguments.states_from_data, options, like)
+        found = read_examples(network, arguments.data, arguments.states_from_data, options, like)
+        if found.table is not None and arguments.missing is None:
+            with located(label(arguments.data)):
+                found.table.notice_gaps()
+        return found
     if arguments.states_from_data:
         raise InputError("--states-from-data needs --data")
     n = arguments.default_context if arguments.context is None else arguments.context
@@ -61,19 +66,29 @@ def load_tables(arguments: Namespace) -> Network:
 
 
 def read_options(arguments: Namespace) -> ReadOptions:
-    latent = getattr(arguments, "latent", [])
-    given = {"latent": latent, "rename": arguments.rename, "no-header": arguments.no_header}
-    if arguments.data is None and (flags := [flag for flag in given if given[flag]]):
-        raise InputError(f"--{flags[0]} needs --data")
-    renaming, has_header = parse_renaming(arguments.rename), not arguments.no_header
-    return ReadOptions(arguments.encoding, renaming, parse_latent(latent), has_header)
+    """From those of the flags for a table that this command has."""
+    flags = ("latent", "rename", "no_header", "bins", "unknown", "ignore", "keep")
+    given: dict[str, Any] = {flag: getattr(arguments, flag, None) for flag in flags}
+    as_states = gaps_are_states(getattr(arguments, "missing", None))
+    used = [flag for flag in flags if given[flag]] + ["missing state"] * as_states
+    if arguments.data is None and used:
+        raise InputError(f"--{used[0].replace('_', '-')} needs --data")
+    return ReadOptions(
+        arguments.encoding,
+        parse_renaming(arguments.rename),
+        parse_latent(given["latent"] or []),
+        not arguments.no_header,
+        wishes=Wishes(given["ignore"], given["keep"], *parse_bins(given["bins"] or [])),
+        gaps_are_states=as_states,
+        unknown=given["unknown"] or "refuse",
+    )
 
 
 def wants_em(arguments: Namespace) -> bool:
     """A rule for missing cells that has a construction of its name says the same as that does."""
     kind = getattr(arguments, "construction", DEFAULT_CONSTRUCTION)
     by_kind = USES_EM.get(kind, False)
-    if arguments.missing is None:
+    if arguments.missing is None or gaps_are_states(arguments.missing):
         return by_kind
     if (by_rule := USES_EM[arguments.missing]) != by_kind and kind != DEFAULT_CONSTRUCTION:
         raise InputError(f"--missing {arguments.missing} does not go with --construction {kind}")

@@ -7,7 +7,9 @@ from typing import Any
 from refbn.bayes.bdeu import ESS, MAX_PARENTS
 from refbn.bayes.em import MOST_STEPS, TOLERANCE, USES_EM
 from refbn.emulation.construction import CONSTRUCTIONS
+from refbn.formats.tables.columns.wishes import BINS
 from refbn.formats.tables.numbers import DECIMAL_MARKS
+from refbn.formats.tables.options import UNKNOWN_RULES
 from refbn.formats.tables.writer import delimiter_for
 from refbn.report.plots import require_plottable
 
@@ -100,13 +102,28 @@ def add_prompt(parser: ArgumentParser, sample_flags: tuple[str, ...] = (), n: in
         add_hide(parser, f"0, or {HIDDEN_FOR_EM} with --missing em")
     about = "keep the network's graph, but take the states from the table"
     parser.add_argument("--states-from-data", action="store_true", help=about)
+    add_bins(parser)
+    add_unknown(parser)
     add_headings(parser)
 
 
-def add_table(parser: ArgumentParser) -> None:
-    add_input(parser, "--data", metavar="TABLE", required=True, help=ABOUT_DATA)
+def add_table(parser: ArgumentParser, about: str = ABOUT_DATA, required: bool = True) -> None:
+    add_input(parser, "--data", metavar="TABLE", required=required, help=about)
+    add_unknown(parser)
     add_headings(parser)
     add_latent(parser)
+
+
+def add_bins(parser: ArgumentParser) -> None:
+    about = f"how many bins to cut numbers and dates into (default: {BINS}, or none if a graph is "
+    about += "given); Age=3 is for one column, and Age=18,65 gives its cuts"
+    parser.add_argument("--bins", metavar="N", nargs="+", action="extend", help=about)
+
+
+def add_unknown(parser: ArgumentParser) -> None:
+    about = "what to do with a cell that is no state of its variable: refuse the table (the "
+    about += "default), or read the cell as missing"
+    parser.add_argument("--unknown", choices=UNKNOWN_RULES, help=about)
 
 
 def add_latent(parser: ArgumentParser) -> None:
@@ -127,9 +144,15 @@ def add_given(parser: ArgumentParser, about: str) -> None:
     )
 
 
+def add_do(parser: ArgumentParser) -> None:
+    about = "set these variables from outside, as an experiment would; this means something only "
+    about += "if the edges are causes"
+    parser.add_argument("--do", metavar="A=a", nargs="+", action="extend", default=[], help=about)
+
+
 def add_missing(parser: ArgumentParser) -> None:
     about = "skip (the default) leaves a row out of the tables for which it lacks a cell; "
-    about += "em uses every cell, by expectation maximisation"
+    about += "em uses every cell, by expectation maximisation; state reads a gap as a value"
     parser.add_argument("--missing", choices=USES_EM, help=about)
     about = f"take exactly this many steps of EM (default: to convergence, or {MOST_STEPS:,})"
     parser.add_argument("--steps", metavar="N", type=whole_number, help=about)

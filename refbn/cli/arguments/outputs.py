@@ -25,7 +25,8 @@ def check_paths(arguments: Namespace) -> None:
             check_name(path)
             if not is_stream(path) and any(_is_same(path, source) for source in inputs):
                 raise InputError(f"cannot write {path}: it is an input, and would be lost")
-            require_writable(path)
+            if not arguments.resumes:  # a run checks its own file, which it may go on from
+                require_writable(path)
 
 
 def check_page(path: str) -> None:
@@ -38,9 +39,10 @@ def check_checkpoint(path: str) -> None:
         raise InputError(f"cannot write {path}: a checkpoint's name must end in .npz")
 
 
-def write_rows(graph: Graph, chunks: Iterable[Rows], path: str | None) -> None:
+def write_rows(graph: Graph, chunks: Iterable[Rows], path: str | None, values: Any = None) -> None:
+    """`values` is as for format_rows."""
     delimiter = "," if path is None or path == "-" else delimiter_for(path)
-    write_pieces(format_rows(graph, chunks, delimiter), path)
+    write_pieces(format_rows(graph, chunks, delimiter, values), path)
 
 
 def write_columns(columns: Mapping[str, Sequence[Any]], path: str) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from refbn.bayes.checking import as_evidence
 from refbn.bayes.graph import Graph
 from refbn.errors import InputError, excerpt
+from refbn.formats.tables.columns.wishes import Cutting
 
 
-def parse_evidence(graph: Graph, texts: Sequence[str]) -> dict[str, str]:
+def parse_evidence(graph: Graph, texts: Sequence[str], flag: str = "--given") -> dict[str, str]:
     """The name of each given variable's state."""
     given: dict[str, str] = {}
     for text in texts:
@@ -16,7 +17,7 @@ def parse_evidence(graph: Graph, texts: Sequence[str]) -> dict[str, str]:
         cuts = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
         if not cuts:
             raise InputError(
-                f"--given takes VARIABLE=STATE, not {excerpt(text)}; NETWORK goes before it"
+                f"{flag} takes VARIABLE=STATE, not {excerpt(text)}; NETWORK goes before it"
             )
         known = [(name, state) for name, state in cuts if name in graph.states]
         fitting = [(name, state) for name, state in known if state in graph.states[name]]
@@ -27,7 +28,7 @@ def parse_evidence(graph: Graph, texts: Sequence[str]) -> dict[str, str]:
             )
         as_evidence(graph, {name: state})
         if given.setdefault(name, state) != state:
-            raise InputError(f"--given has two states for {name!r}")
+            raise InputError(f"{flag} has two states for {name!r}")
     return given
 
 
@@ -53,9 +54,10 @@ def parse_latent(texts: Sequence[str]) -> dict[str, int | None]:
     return {pair[1]: int(pair[2]) if pair[2] else None for pair in pairs if pair}
 
 
-def parse_bins(texts: Sequence[str], usual: int) -> tuple[dict[str, int | list[float]], int]:
+def parse_bins(texts: Sequence[str]) -> tuple[dict[str, Cutting], int | None]:
     """(each named column's number of bins or its cuts, the number for the other columns)"""
-    own: dict[str, int | list[float]] = {}
+    own: dict[str, Cutting] = {}
+    usual = None
     for text in texts:
         column, _, how = text.rpartition("=")
         try:
@@ -64,7 +66,10 @@ def parse_bins(texts: Sequence[str], usual: int) -> tuple[dict[str, int | list[f
             elif how.isdecimal():
                 own[column] = int(how)
             else:
-                own[column] = [float(cut) for cut in how.removesuffix(",").split(",")]
+                own[column] = [
+                    cut if re.match(r"\d{4}-\d", cut) else float(cut)  # a date is checked later
+                    for cut in how.removesuffix(",").split(",")
+                ]
         except ValueError:
             raise InputError(
                 f"--bins takes N, COLUMN=N or COLUMN=CUT,CUT, not {excerpt(text)}; TABLE goes "

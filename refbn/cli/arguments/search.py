@@ -6,15 +6,13 @@ from typing import Any
 from refbn.api.bare_tables import discover_with
 from refbn.bayes.bdeu import ESS, MAX_PARENTS
 from refbn.cli.arguments import inputs, options
-from refbn.cli.arguments.pairs import parse_bins
 from refbn.cli.terminal import progress_line
 from refbn.discovery.network import Discovery
 from refbn.discovery.search import SCORERS, Scoring
 from refbn.errors import InputError
-from refbn.formats.tables.bare import Wishes
-from refbn.formats.tables.column_types import BINS
+from refbn.formats.tables.dataset import Dataset
 
-FLAGS = ("ignore", "keep", "bins", "order", "required", "forbidden", "scores", "max_parents", "ess")
+FLAGS = ("ignore", "keep", "order", "required", "forbidden", "scores", "max_parents", "ess")
 _COLUMNS: dict[str, Any] = {"metavar": "COLUMN", "nargs": "+", "action": "extend"}
 
 
@@ -22,9 +20,6 @@ def add_columns(parser: ArgumentParser) -> None:
     parser.add_argument("--ignore", **_COLUMNS, help="leave these columns out")
     about = "take each value of these columns as a state: no bins, and not left out"
     parser.add_argument("--keep", **_COLUMNS, help=about)
-    about = f"how many bins to cut numbers into (default: {BINS}); Age=3 is for one column, and "
-    about += "Age=18,65 gives its cuts"
-    parser.add_argument("--bins", metavar="N", nargs="+", action="extend", help=about)
 
 
 def add_search(parser: ArgumentParser) -> None:
@@ -39,18 +34,14 @@ def add_search(parser: ArgumentParser) -> None:
     parser.add_argument("--scores", choices=SCORERS, help=about)
 
 
-def wishes(arguments: Namespace) -> Wishes:
-    return Wishes(arguments.ignore, arguments.keep, *parse_bins(arguments.bins or [], BINS))
-
-
-def discover(arguments: Namespace, prior: float | None = None) -> Discovery:
+def discover(arguments: Namespace, prior: float | None = None) -> tuple[Discovery, Dataset]:
     scoring = Scoring(
         MAX_PARENTS if arguments.max_parents is None else arguments.max_parents,
         ESS if arguments.ess is None else arguments.ess,
         arguments.scores or "counting",
     )
     known = {name: getattr(arguments, name) for name in ("order", "required", "forbidden")}
-    table = arguments.data, inputs.read_options(arguments), wishes(arguments)
+    table = arguments.data, inputs.read_options(arguments)
     with progress_line("part") as progress:
         rule = arguments.missing or "em"
         return discover_with(*table, scoring, known, rule, prior, arguments.seed, progress)

@@ -8,6 +8,7 @@ from refbn import api
 from refbn.bayes.graph import Graph
 from refbn.cli.arguments import inputs, options
 from refbn.cli.arguments.options import whole_number
+from refbn.formats.examples import read_examples
 from refbn.learning.settings import CHOICES, NAMES, Settings
 
 SETTINGS: dict[str, tuple[Callable[[str], Any], str]] = {
@@ -39,6 +40,7 @@ def add_graph(parser: ArgumentParser) -> None:
     options.add_network(parser, metavar="GRAPH")
     about = "take the graph's states from this table; its rows are not trained on"
     options.add_input(parser, "--data", metavar="TABLE", help=about)
+    options.add_bins(parser)
     options.add_headings(parser)
 
 
@@ -71,13 +73,9 @@ def add_sizes(parser: ArgumentParser) -> None:
 
 def graph(arguments: Namespace) -> Graph:
     how = inputs.read_options(arguments)
-    return api.load_graph(
-        arguments.network,
-        data=arguments.data,
-        encoding=how.encoding,
-        rename=how.rename,
-        header=how.header,
-    )
+    if arguments.data is None:
+        return api.load_graph(arguments.network, encoding=how.encoding)
+    return read_examples(arguments.network, arguments.data, False, how).graph
 
 
 def given(arguments: Namespace) -> dict[str, Any]:

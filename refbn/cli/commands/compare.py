@@ -2,12 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 
-from refbn.bayes.resemblance import resemblance
+from refbn.api.bare_tables import compare_with
 from refbn.cli.arguments import inputs, options, search
 from refbn.cli.terminal import print_json
 from refbn.formats.source import short_label
-from refbn.formats.tables.bare import read_pair
-from refbn.randomness import independent
 from refbn.report.discovery import describe_resemblance, resemblance_as_json
 
 
@@ -15,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_input(parser, "data", metavar="REAL", help=options.ABOUT_DATA)
     options.add_input(parser, "new", metavar="NEW", help="another table, such as a generated one")
     search.add_columns(parser)
+    options.add_bins(parser)
     options.add_encoding(parser)
     options.add_headings(parser)
     options.add_seed(parser)
@@ -23,8 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     paths = arguments.data, arguments.new
-    tables = read_pair(*paths, inputs.read_options(arguments), search.wishes(arguments))
-    found = resemblance(*tables, independent(arguments.seed))
+    found = compare_with(*paths, inputs.read_options(arguments), arguments.seed)
     if arguments.json:
         print_json(resemblance_as_json(found))
     else:

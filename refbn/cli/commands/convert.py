@@ -13,6 +13,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_network(parser)
     about = "ends in .bif or .json; add .gz to compress"
     options.add_output(parser, "output", check_name=network_formatter, help=about)
+    about = "change the names that pgmpy or pyAgrum would not read, and list each change"
+    parser.add_argument("--portable", action="store_true", help=about)
     options.add_seed(parser)
 
 
@@ -20,5 +22,5 @@ def run(arguments: Namespace) -> int:
     network = network_with_tables(
         resolve(arguments.network, arguments.encoding), generator(arguments.seed)
     )
-    api.save_network(network, arguments.output)
+    api.save_network(network, arguments.output, portable=arguments.portable)
     return 0

@@ -15,7 +15,9 @@ from refbn.report.discovery import plot
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_input(parser, "data", metavar="TABLE", help=options.ABOUT_DATA)
     search.add_search(parser)
-    about = "em (the default) uses every cell; skip searches on the whole rows alone"
+    options.add_bins(parser)
+    about = "em (the default) uses every cell; skip searches on the whole rows alone; state "
+    about += "reads a gap as a value"
     parser.add_argument("--missing", choices=USES_EM, help=about)
     about = "a pseudo-count for every cell of the tables; 0 is the MLE (default: the score's own)"
     parser.add_argument("--prior", metavar="A", type=float, help=about)
@@ -29,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    found, origin = search.discover(arguments, arguments.prior), short_label(arguments.data)
+    found, origin = search.discover(arguments, arguments.prior)[0], short_label(arguments.data)
     if arguments.output is not None:
         api.save_network(found.network, arguments.output)
     if arguments.plot is not None:

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from refbn import api
+from refbn.bayes.em import UNCHOSEN
 from refbn.cli.arguments import inputs, options
 from refbn.cli.terminal import print_json, progress_line
 from refbn.emulation.passes import compare
@@ -45,7 +46,7 @@ def run(arguments: Namespace) -> int:
     design = model.design.prepare(examples.rows, arguments.seed, **settings)
     with progress_line("step") as progress:
         result = compare(design, examples.rows, examples.truth, arguments.plain, progress)
-    if arguments.missing is None:
+    if arguments.missing in UNCHOSEN:
         design.notice_gaps(examples.rows)
     if arguments.output is not None:
         api.save_network(result.emulated, arguments.output)

@@ -34,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     prior.add_argument("--table-prior", choices=("mixture", "paper"), help=about)
     prior.add_argument("--dirichlet", metavar="X", type=float, help="or from Dirichlet(X)")
     options.add_encoding(parser)
+    options.add_unknown(parser)
     options.add_headings(parser)
     options.add_plot(parser)
     options.add_seed(parser)
@@ -50,7 +51,12 @@ def run(arguments: Namespace) -> int:
     with progress_line("part") as progress:
         if table:
             matched = match_table(
-                model, table, encoding=how.encoding, rename=how.rename, header=how.header
+                model,
+                table,
+                encoding=how.encoding,
+                rename=how.rename,
+                header=how.header,
+                unknown=how.unknown,
             )
             scores = api.held_out(*matched, rows=rows, splits=count, seed=seed, progress=progress)
             text = report.describe_held_out(scores, count, short_label(table))

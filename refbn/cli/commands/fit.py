@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from refbn import api
 from refbn.bayes.checking import notice_left_out
 from refbn.bayes.counting import estimate
-from refbn.bayes.em import Schedule, fit_em
+from refbn.bayes.em import UNCHOSEN, Schedule, fit_em
 from refbn.bayes.fast_counting import fast_counts
 from refbn.bayes.network import Network
 from refbn.bayes.wording import describe_rows
@@ -49,7 +49,7 @@ def run(arguments: Namespace) -> int:
     else:
         counts = observed = fast_counts(graph, rows)
         network = estimate(graph, observed, arguments.prior)
-        if arguments.missing is None:
+        if arguments.missing in UNCHOSEN:
             notice_left_out(rows)
     if arguments.output is not None:
         api.save_network(network, arguments.output)

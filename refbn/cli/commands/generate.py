@@ -1,8 +1,12 @@
 """Write new rows with a transformer that has example rows in its prompt."""
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
+from typing import Any
 
+from refbn.bayes.bins import bins_among
 from refbn.bayes.checking import as_evidence
+from refbn.bayes.em import UNCHOSEN
 from refbn.bayes.inference import impute
 from refbn.bayes.wording import describe_rows
 from refbn.cli.arguments import inputs, options, outputs, search
@@ -10,10 +14,11 @@ from refbn.cli.arguments.pairs import parse_evidence
 from refbn.cli.terminal import progress_line, tell
 from refbn.emulation.model import Model
 from refbn.emulation.passes import generate
-from refbn.errors import InputError
+from refbn.errors import InputError, listing, notify
 from refbn.formats.examples import Examples
+from refbn.formats.tables.columns.writing import draw_texts
 from refbn.markup import plural
-from refbn.randomness import Seed, generator
+from refbn.randomness import Seed, generator, independent
 from refbn.report.discovery import about_scores
 
 
@@ -22,6 +27,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(network=None)
     options.add_prompt(parser, ("--context",))
     options.add_new_rows(parser)
+    about = "write numbers and dates like those of --data, in place of the names of their bins"
+    parser.add_argument("--values", action="store_true", help=about)
     choice = parser.add_mutually_exclusive_group()
     options.add_model(choice)
     options.add_prior(choice)
@@ -34,6 +41,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     settings, rng = inputs.em_settings(arguments), generator(arguments.seed)
+    if arguments.values and arguments.data is None:
+        raise InputError("--values needs --data, the table whose values it follows")
     model: Model
     if arguments.network is None and arguments.model is None:
         examples = _discovered(arguments, rng)
@@ -48,25 +57,43 @@ def run(arguments: Namespace) -> int:
         rows = generate(
             design, examples.rows, arguments.rows, given, rng, arguments.plain, progress
         )
-    if arguments.missing is None:
+    if arguments.missing in UNCHOSEN:
         design.notice_gaps(examples.rows)
-    outputs.write_rows(model.graph, [rows], arguments.output)
+    outputs.write_rows(model.graph, [rows], arguments.output, _values(arguments, examples))
     tell(f"the prompt was {describe_rows(examples.rows)} {inputs.origin(arguments)}")
     return 0
+
+
+def _values(arguments: Namespace, examples: Examples) -> dict[str, Any]:
+    """What draws the cells of each column of numbers or dates, if that is wanted."""
+    real = {} if examples.table is None else examples.table.columns
+    measured = {name: column for name, column in real.items() if column.scale}
+    if not arguments.values:
+        if measured:
+            notify(
+                f"the new rows hold the names of bins in {listing(measured)}; --values would write "
+                "numbers and dates"
+            )
+        return {}
+    binned = [name for name, states in examples.graph.states.items() if bins_among(states)]
+    if unknown := [name for name in binned if name not in measured]:
+        notify(f"the table has no value of {listing(unknown)}, so the names of bins are written")
+    rng = independent(arguments.seed, purpose=3)
+    return {name: partial(draw_texts, column, rng=rng) for name, column in measured.items()}
 
 
 def _discovered(arguments: Namespace, rng: Seed) -> Examples:
     """Unless --missing says what the transformer is to do with gaps, EM's tables fill them in."""
     if arguments.data is None:
         raise InputError("give a NETWORK, or --data TABLE to find one in")
-    for flag in ("latent", "hide", "states_from_data"):
+    for flag in ("latent", "hide", "states_from_data", "unknown"):
         if getattr(arguments, flag):
             raise InputError(f"--{flag.replace('_', '-')} needs a NETWORK")
-    found = search.discover(arguments)
+    found, table = search.discover(arguments)
     edges, variables = plural(len(found.edges), "edge"), plural(len(found.graph.names), "variable")
     tell(f"found a graph of {edges} among {variables}; `refbn discover` reports on it")
     if about := about_scores(found):
         tell(about)
     if arguments.missing is not None:
-        return Examples(found.graph, found.rows)
-    return Examples(found.graph, impute(found.network, found.rows, rng, False))
+        return Examples(found.graph, found.rows, table=table)
+    return Examples(found.graph, impute(found.network, found.rows, rng, False), table=table)

@@ -1,6 +1,7 @@
 """Fill in a table's missing cells from a network, and keep all else as it is."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
 from refbn.bayes.em import Schedule, fit_em
 from refbn.bayes.inference import impute
@@ -8,17 +9,20 @@ from refbn.bayes.network import Network
 from refbn.bayes.wording import missing_cells
 from refbn.cli.arguments import inputs, options, outputs
 from refbn.cli.terminal import progress_line, tell
-from refbn.errors import located, notify
+from refbn.errors import InputError, located, notify
 from refbn.formats.networks.files import resolve
 from refbn.formats.source import label
-from refbn.formats.tables.filling import read_gaps
+from refbn.formats.tables.rewriting import format_filled, require_fillable
+from refbn.formats.tables.rows import read_table
 from refbn.formats.tables.writer import delimiter_for
 from refbn.markup import plural
+from refbn.randomness import independent
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_network(parser)
     options.add_table(parser)
+    options.add_bins(parser)
     about = "give each row its most likely completion, instead of drawing one"
     parser.add_argument("--most-likely", action="store_true", help=about)
     about = "write the table here instead of standard output"
@@ -29,16 +33,23 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     found, rng = resolve(arguments.network, arguments.encoding), arguments.seed
     declared = found.graph if isinstance(found, Network) else found
-    gaps = read_gaps(arguments.data, inputs.read_options(arguments), declared)
+    reading = replace(inputs.read_options(arguments), keeps_empty_rows=True)
+    if isinstance(found, Network) and arguments.bins:
+        raise InputError("--bins is for a graph without tables; this network has its states")
+    table = read_table(declared, arguments.data, reading)
+    with located(label(arguments.data)):
+        require_fillable(table)
     if not isinstance(found, Network):
         notify("this graph has no tables, so they are fitted to the table by EM first")
         with progress_line("step") as progress:
-            found = fit_em(gaps.graph, gaps.rows, 0.0, Schedule(rng=rng), progress)
+            found = fit_em(table.graph, table.rows, 0.0, Schedule(rng=rng), progress)
     with located(label(arguments.data)), progress_line("batch") as progress:
-        rows = impute(found, gaps.rows, rng, arguments.most_likely, progress, gaps.place)
-    outputs.write_pieces(gaps.format_filled(rows, arguments.output), arguments.output)
+        rows = impute(found, table.rows, rng, arguments.most_likely, progress, table.place)
+        for_values = None if arguments.most_likely else independent(rng, purpose=3)
+        filled = format_filled(table, reading, rows, for_values, arguments.output)
+    outputs.write_pieces(filled, arguments.output)
     how = (
         "with the most likely states" if arguments.most_likely else "by drawing from the posterior"
     )
-    tell(f"filled {plural(missing_cells(gaps.rows), 'cell')} of {plural(len(rows), 'row')} {how}")
+    tell(f"filled {plural(missing_cells(table.rows), 'cell')} of {plural(len(rows), 'row')} {how}")
     return 0

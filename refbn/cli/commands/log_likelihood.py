@@ -2,13 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
-from refbn.bayes.factors import require_possible
+from refbn.bayes.factors import log_probabilities, require_possible
 from refbn.bayes.wording import describe_rows, missing_cells
 from refbn.cli.arguments import inputs, options
 from refbn.cli.terminal import print_json, progress_line
 from refbn.errors import located
 from refbn.formats.source import label
-from refbn.formats.tables.rows import read_sheet
+from refbn.formats.tables.rows import read_table
 from refbn.report.text import paragraph
 
 
@@ -20,10 +20,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     network, reading = inputs.load_tables(arguments), inputs.read_options(arguments)
+    table = read_table(network.graph, arguments.data, reading)
+    graph, rows = table.graph, table.rows
     with located(label(arguments.data)), progress_line("batch") as progress:
-        graph, rows, _, lines = read_sheet(arguments.data, reading, network.graph)
-        logs = network.log_probabilities(rows, progress=progress)
-        require_possible(graph, rows, logs, lambda row: f"line {lines[row]}")
+        logs = log_probabilities(graph, network.tables, rows, progress, table.place)
+        require_possible(graph, rows, logs, table.place)
     total = float(logs.sum())
     mean = total / len(rows) if len(rows) else None
     if arguments.json:

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from refbn.bayes.checking import as_evidence
+from refbn.api.networks import after_doing
 from refbn.bayes.rows import hide
 from refbn.bayes.streaming import sample_in_chunks
 from refbn.cli.arguments import options, outputs
@@ -18,6 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_network(parser)
     options.add_new_rows(parser)
     options.add_given(parser, "draw every row under this evidence, exactly")
+    options.add_do(parser)
     options.add_hide(parser)
     options.add_seed(parser)
 
@@ -25,7 +26,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     rng = generator(arguments.seed)
     network = network_with_tables(resolve(arguments.network, arguments.encoding), rng)
-    given = as_evidence(network.graph, parse_evidence(network.graph, arguments.given))
+    do = parse_evidence(network.graph, arguments.do, "--do")
+    network, given = after_doing(network, do, parse_evidence(network.graph, arguments.given))
     if arguments.hide is not None:
         require_number("--hide", arguments.hide, most=1)
     with progress_line("chunk") as progress:

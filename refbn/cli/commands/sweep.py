@@ -3,15 +3,17 @@
 import importlib
 import multiprocessing
 import os
+import pkgutil
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any
 
+from refbn import __version__
 from refbn.cli.arguments import options, outputs, training
 from refbn.cli.terminal import ignore_interrupts, progress_line, tell
-from refbn.errors import InputError, excerpt, nearest, require_count
+from refbn.errors import InputError, excerpt, listing, nearest, require_count
 from refbn.formats.output import is_stream
 from refbn.formats.tables.writer import delimiter_for
 from refbn.learning.evaluation import EPISODES, ROWS
@@ -97,6 +99,13 @@ def _executor(arguments: Namespace) -> Iterator[Executor | None]:
         except (OSError, ValueError) as error:
             raise InputError(f"cannot reach a scheduler at {arguments.dask}: {error}") from None
         with closing(client):
+            # A function of the standard library, which a worker can take whatever else it lacks
+            found = client.run(pkgutil.resolve_name, "refbn:__version__", on_error="return")
+            if lacking := [worker for worker, version in found.items() if version != __version__]:
+                raise InputError(
+                    f"refbn {__version__} is not installed on the Dask workers at "
+                    f"{listing(lacking, 3)}; install it there"
+                )
             yield client.get_executor()
     elif arguments.workers == 1:
         yield None

@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     training.add_graph(parser)
     about = "the checkpoint, .npz; it is saved as training goes"
     options.add_output(parser, check_name=outputs.check_checkpoint, required=True, help=about)
+    parser.set_defaults(resumes=True)
     about = "go on with the run in FILE, with its settings, as repeating a stopped command does; "
     about += "more --steps extend a finished one"
     parser.add_argument("--resume", action="store_true", help=about)

@@ -47,8 +47,8 @@ class Counting(RowTokens):
     def explain(self, question: Question) -> Explanation:
         return explain(self, question)
 
-    def notice_gaps(self, rows: Rows, in_python: str = "") -> None:
-        notice_left_out(rows, in_python)
+    def notice_gaps(self, rows: Rows) -> None:
+        notice_left_out(rows, 'construct(kind="em")')
 
 
 class Clipping(Counting):

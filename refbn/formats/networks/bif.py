@@ -10,9 +10,10 @@ from refbn.bayes.graph import Graph
 from refbn.bayes.names import MAX_STATES
 from refbn.bayes.network import Network
 from refbn.bayes.tables import Table
-from refbn.errors import InputError, excerpt, listing, notify
+from refbn.errors import InputError, advice, excerpt, listing, notify
 from refbn.formats.networks.assembly import LabelledTable, Pieces, refuse_node, words
 from refbn.formats.networks.braces import Block, Masked, blocks
+from refbn.formats.networks.portable import KEYWORD, is_portable_state, is_portable_variable
 
 _STRINGS_AND_COMMENTS = re.compile(
     r'(?<!\\)"(?:(?:[^"\\\n]|\\.)*+"|[^"\n]*+")|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)'
@@ -91,7 +92,14 @@ def _table(name: str, block: Block, masked: Masked, graph: Graph) -> Table:
 
 
 def _names(text: str, masked: Masked, expected: int = 0) -> list[str]:
-    """Names between commas or, if there is no comma, between spaces. (1, 20] is one name."""
+    """Names between commas or, if there is no comma, between spaces. (1, 20] is one name.
+
+    BIF makes each comma optional, so spaces part names too where that gives the `expected` number.
+    """
+    if "," in text:
+        text = re.sub(
+            r"(?<=\x01)\s*+(?=[^\s,])|(?<=[^\s,])\s++(?=\0)", ",", text
+        )  # at a quoted name
     if "," not in text:
         names = words(text.replace("\x01\0", "\x01 \0"))
         names = [text.strip()] if expected == 1 and names and "\0" not in text else names
@@ -100,21 +108,30 @@ def _names(text: str, masked: Masked, expected: int = 0) -> list[str]:
         if len(names) != expected or "" in names:
             items = itertools.islice(_ITEM.finditer(text.strip()), MAX_STATES + 1)
             names = [item[1].strip() for item in items]
+        if len(names) < expected == len(apart := words(text.replace(",", " "))):
+            names = apart
     return list(map(masked.reveal, names)) if "\0" in text else names
 
 
 _ORDINARY = re.compile(r"[A-Za-z0-9_.+<>=-]+(?:/[A-Za-z0-9_.+<>=-]+)*")
-_RESERVED = re.compile(r"(?i)network|variable|probability|property|type|discrete|table|default")
-_PORTABLE = re.compile(r"(?![0-9]++[eE][0-9])[0-9]*+[A-Za-z_][A-Za-z0-9_.-]*+")  # for pyAgrum
 
 
 def format_bif(network: Network) -> Iterator[str]:
     graph = network.graph
     states = {name: [_word(state) for state in graph.states[name]] for name in graph.names}
-    labels = (s for each in graph.states.values() for s in each if not re.fullmatch("-?[0-9]+", s))
-    names = dict.fromkeys([*graph.names, *labels])
-    if odd := [name for name in names if _word(name) != name or not _PORTABLE.fullmatch(name)]:
-        notify(f"refbn reads this BIF back, but pyAgrum or pgmpy will not read {listing(odd)}")
+    odd = [name for name in graph.names if not is_portable_variable(name)]
+    odd += [s for each in graph.states.values() for s in each if not is_portable_state(s)]
+    if odd:
+        notify(
+            "refbn reads this BIF back, but pyAgrum or pgmpy will not read "
+            + listing(dict.fromkeys(odd))
+            + advice(
+                (
+                    "`refbn convert --portable` changes such names",
+                    "save_network's portable=True changes such names",
+                )
+            )
+        )
     yield "network unknown {\n}\n"
     for name, own in states.items():
         yield f"variable {_word(name)} {{\n"
@@ -132,7 +149,7 @@ def format_bif(network: Network) -> Iterator[str]:
 
 def _word(name: str) -> str:
     """A name as it is where that is safe, and otherwise quoted."""
-    if _ORDINARY.fullmatch(name) and not _RESERVED.fullmatch(name):
+    if _ORDINARY.fullmatch(name) and not KEYWORD.fullmatch(name):
         return name
     escaped = name.replace("\\", "\\\\").replace('"', '\\"')
     return '"' + re.sub("[\0-\x1f\ud800-\udfff]", lambda c: f"\\u{ord(c[0]):04x}", escaped) + '"'

@@ -10,7 +10,7 @@ from refbn.formats.source import Source
 from refbn.formats.tables.cells import match_columns
 from refbn.formats.tables.reader import find_sheet
 from refbn.formats.tables.records import Record, is_decoration, skip
-from refbn.formats.tables.spelling import likeness, tidy
+from refbn.formats.tables.spelling import MISSING_MARKS, likeness, tidy
 
 Edges = list[tuple[str, str]]  # a pair with an empty name is a lone variable
 
@@ -50,6 +50,11 @@ def parse_edge_list(text: str) -> Parents:
         name for name in parents if re.search(_LEFT_OVER if name in joined else r"\W", name)
     ]:
         notify(f"each of these is read as the name of one variable: {listing(odd)}")
+    if marks := [name for name in parents if name in MISSING_MARKS]:
+        notify(
+            f"{listing(marks)} is read as the name of a variable; if it marks a missing name, as "
+            "in R, leave that cell empty"
+        )
     binary_graph(parents)
     return parents
 

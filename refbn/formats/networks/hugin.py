@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -28,6 +28,8 @@ _OPENING = re.compile(r"((?:discrete\s++|continuous\s++)?\w++)([^{}=]*+(?:\([^{}
 _INSTANCE = re.compile(r"\binstance\s++(\w++)\s*+:")
 _BETWEEN = re.compile(r"(?:[\s;]|\w++\s*+=[^;{}]*+;)*+")  # a class has attributes there
 _ATTRIBUTE = re.compile(r"[\s;]*+([\w.-]++)\s*+=([^;]*+)")
+MAX_WORDS = 300  # in a list of parents; with more there are too many parents in any case
+_NODE = ("node", "discrete node")
 _STRAY_QUOTE = re.compile(r"\w\0|\x01\w")
 
 
@@ -38,12 +40,14 @@ def parse_hugin(text: str) -> Network:
         raise InputError(f'line {line}: a quote is out of place; inside a string, write \\"')
     if instance := _INSTANCE.search(masked.text):
         refuse_node(instance[1], "instance", masked.text.count("\n", 0, instance.start()) + 1)
-    for block in _elements(masked.text):
-        if block.kind in ("node", "discrete node"):
+    found = list(_elements(masked.text))
+    declared = {" ".join(words(block.head)): block.head for block in found if block.kind in _NODE}
+    for block in found:
+        if block.kind in _NODE:
             name = masked.reveal(block.head)
             pieces.declare(name, _states(_attributes(block, masked), masked), block.line)
         elif block.kind == "potential":
-            (name, *parents), given = _family(block, masked), _attributes(block, masked)
+            (name, *parents), given = _family(block, masked, declared), _attributes(block, masked)
             if "data" not in given and given.get("model_data", "").strip("() \t\n"):
                 refuse_node(name, "expression", block.line)
             uniform += [name] * ("data" not in given)
@@ -96,12 +100,30 @@ def _states(given: dict[str, str], masked: Masked) -> list[str]:
     return labels_or(labels, implied.get(subtype, []))
 
 
-def _family(block: Block, masked: Masked) -> list[str]:
+def _family(block: Block, masked: Masked, declared: Mapping[str, str]) -> list[str]:
     child, _, parents = block.head[1:-1].replace(",", " ").partition("|")
-    if block.head[:1] + block.head[-1:] != "()" or len(words(child)) != 1:
+    children = _node_names(child, declared, block.line)
+    if block.head[:1] + block.head[-1:] != "()" or len(children) != 1:
         found = excerpt(masked.reveal(block.head))
         raise InputError(f"line {block.line}: expected ( one node | parents ), not {found}")
-    return [masked.reveal(name) for name in words(child) + words(parents)]
+    return [masked.reveal(name) for name in children + _node_names(parents, declared, block.line)]
+
+
+def _node_names(text: str, declared: Mapping[str, str], line: int) -> list[str]:
+    """Spaces part names, but bnlearn also leaves them in a name. So the words are joined into
+    declared names, if that can be done in just one way."""
+    parts = words(text)
+    if len(parts) > MAX_WORDS:
+        return parts
+    readings: list[list[list[str]]] = [[[]]]  # up to two for each number of words
+    for end in range(1, len(parts) + 1):
+        last = {start: declared.get(" ".join(parts[start:end])) for start in range(end)}
+        ways = [[*way, name] for start, name in last.items() if name for way in readings[start]]
+        readings.append(ways[:2])
+    if len(readings[-1]) > 1:
+        one, other = map(listing, readings[-1])
+        raise InputError(f"line {line}: these names could be {one}, or else {other}; rename one")
+    return readings[-1][0] if readings[-1] else parts
 
 
 def _table(name: str, data: str | None, graph: Graph) -> Table:

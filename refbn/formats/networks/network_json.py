@@ -31,7 +31,8 @@ def format_json(network: Network) -> Iterator[str]:
     """One line for each variable in each section, which is what a person would want to read."""
     tables = {name: table.tolist() for name, table in network.tables.items()}
     yield f'{{\n  "format": {FORMAT}'
-    for key, section in {**graph_to_json(network.graph), "tables": tables}.items():
+    ranges = {"ranges": network.graph.ranges} if network.graph.ranges else {}
+    for key, section in {**graph_to_json(network.graph), **ranges, "tables": tables}.items():
         lines = (f"    {json.dumps(name)}: {json.dumps(value)}" for name, value in section.items())
         yield f',\n  "{key}": {{\n' + ",\n".join(lines) + "\n  }"
     yield "\n}\n"
@@ -42,7 +43,11 @@ def graph_to_json(graph: Graph) -> dict[str, Any]:
 
 
 def graph_from_json(document: dict[str, Any]) -> Graph:
-    return Graph(_section(document, "variables"), _section({"parents": {}, **document}, "parents"))
+    states, parents = (
+        _section(document, "variables"),
+        _section({"parents": {}, **document}, "parents"),
+    )
+    return Graph(states, parents, ranges=document.get("ranges"))
 
 
 def _section(document: dict[str, Any], key: str) -> dict[str, Any]:

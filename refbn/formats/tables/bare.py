@@ -1,136 +1,91 @@
 """A table with no network: its own columns become the variables."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from refbn.bayes.bins import bin_names, interval
 from refbn.bayes.graph import Graph
-from refbn.bayes.names import distinct_names
-from refbn.bayes.rows import Rows
-from refbn.errors import InputError, excerpt, listing, located, nearest, notify, require_count
-from refbn.formats.source import label, read_source
+from refbn.errors import InputError, advice, excerpt, listing, notify
+from refbn.formats.source import read_source
 from refbn.formats.tables.cells import Cells, column_cells, headings
-from refbn.formats.tables.column_types import (
-    BINS,
-    BinsWanted,
-    Overrides,
-    Treatment,
-    as_cutting,
-    treat,
-)
+from refbn.formats.tables.columns import choosing
+from refbn.formats.tables.columns.values import Values
+from refbn.formats.tables.columns.wishes import Overrides
+from refbn.formats.tables.dataset import Dataset, as_dataset, notice_odd_ends, values_of
 from refbn.formats.tables.header import whole_sheet
-from refbn.formats.tables.numbers import column_numbers
+from refbn.formats.tables.options import ReadOptions
 from refbn.formats.tables.rows import (
     MAX_TABLE_BYTES,
     TALLIES,
     Data,
-    ReadOptions,
     as_columns,
     is_table,
+    located_in,
     notice_tallies,
     notice_total,
 )
 from refbn.formats.tables.spelling import Speller, guard, tidy
-from refbn.formats.tables.states import MAX_FOUND_STATES, distinct_states, notice_odd_ends, to_rows
 from refbn.markup import plural
 
 
-class BareTable(NamedTuple):
-    graph: Graph  # with no edges
-    rows: Rows
-    left_out: dict[str, str]  # why, for each column that is no variable
-
-
-@dataclass(frozen=True)
-class Wishes:
-    """What the user says about the columns, as it was given."""
-
-    ignore: Sequence[str] | None = None
-    keep: Sequence[str] | None = None
-    bins: BinsWanted = None
-    other_bins: int = BINS  # where `bins` is a mapping
-
-    def for_columns(self, names: Sequence[str]) -> Overrides:
-        speller = Speller(names)
-
-        def columns(given: object, what: str) -> list[str]:
-            found = {each: speller.find(each) for each in distinct_names(_listed(given), what)}
-            if unknown := [each for each in found if not found[each]]:
-                hint = nearest(unknown[0], names)
-                raise InputError(f"{what} names {unknown[0]!r}, which is no column; {hint}")
-            return [names[each[1]] for each in found.values() if each]
-
-        own = self.bins if isinstance(self.bins, Mapping) else {}
-        n = self.other_bins if self.bins is None or isinstance(self.bins, Mapping) else self.bins
-        require_count("bins", n, least=2, most=MAX_FOUND_STATES)
-        ignore, keep = columns(self.ignore, "ignore"), columns(self.keep, "keep")
-        cut = columns(list(own), "bins")
-        if twice := [name for name, times in Counter([*ignore, *keep, *cut]).items() if times > 1]:
-            raise InputError(f"{twice[0]!r} can be in only one of ignore, keep and bins")
-        pairs = zip(cut, own.values(), strict=True)
-        return Overrides(ignore, keep, {c: as_cutting(how, repr(c)) for c, how in pairs}, int(n))
-
-
-def read_bare(data: Data, options: ReadOptions, wishes: Wishes) -> BareTable:
-    with _located(data):
+def read_bare(data: Data, options: ReadOptions) -> Dataset:
+    """Its graph has no edges."""
+    with located_in(data):
         cells = _all_cells(data, options, least=2)
-        treatments = _treatments(cells, wishes.for_columns(cells.names))
-        states = _states([cells], treatments)
-        cells = cells.only(list(states))
-        notice_odd_ends(cells, states)
-        left_out = {name: how.left_out for name, how in treatments.items() if how.left_out}
-        return BareTable(graph := Graph(states), to_rows(cells, graph), left_out)
+        values = values_of(cells)
+        bins, left_out = _choose(values, options.wishes.for_columns(cells.names))
+        states = {name: choosing.states_of([values[name]], own) for name, own in bins.items()}
+        if options.gaps_are_states:
+            states = {v: choosing.with_gap_states(values[v], own) for v, own in states.items()}
+        found = as_dataset(Graph(states), values, cells, new_bins=bins)
+        notice_odd_ends(found, cells)
+        found.notice_gaps()
+        return replace(found, left_out=left_out)
 
 
-def read_pair(
-    real: Data, new: Data, options: ReadOptions, wishes: Wishes
-) -> tuple[Graph, Rows, Rows]:
+def read_pair(real: Data, new: Data, options: ReadOptions) -> tuple[Dataset, Dataset]:
     """Their common columns, in common states. The real table decides what becomes of each, unless
     one table holds numbers and the other their bins."""
-    with _located(real):
+    with located_in(real):
         first = _all_cells(real, options, least=2)
-        overrides = wishes.for_columns(first.names)
-    with _located(new):
+        overrides = options.wishes.for_columns(first.names)
+    with located_in(new):
         second = _all_cells(new, options, least=1, renames_all=False)
-    found = {name: Speller(second.names).find(name) for name in first.names}
-    places = {name: each[1] for name, each in found.items() if each}
-    if not places:
+    shared = _shared_columns(first.names, second.names, overrides)
+    ours, theirs = values_of(first.only(list(shared))), {}
+    second = replace(second.only(list(shared.values())), names=list(shared))
+    with located_in(real):
+        named = {name: _bins_named([ours[name], each]) for name, each in values_of(second).items()}
+        named = {name: own for name, own in named.items() if own and name not in overrides.ignore}
+        bins, _ = _choose(ours, replace(overrides, keep=[*overrides.keep, *named]))
+        bins |= named
+        for name, own in bins.items():  # a few new dates may not show whether the day comes first
+            order = ours[name].as_dates.order if choosing.are_dates(own) else None
+            theirs[name] = Values(second, second.names.index(name), order)
+        graph = Graph({v: choosing.states_of([ours[v], theirs[v]], own) for v, own in bins.items()})
+        of_real = as_dataset(graph, ours, first)
+    with located_in(new):
+        return of_real, as_dataset(graph, theirs, second)
+
+
+def _shared_columns(
+    first: Sequence[str], second: Sequence[str], overrides: Overrides
+) -> dict[str, str]:
+    """The second table's spelling of each column that both have."""
+    speller = Speller(second)
+    shared = {name: second[found[1]] for name in first if (found := speller.find(name))}
+    if not shared:
         raise InputError(
-            f"the tables share no column: one has {listing(first.names, 6)}, and the other "
-            f"{listing(second.names, 6)}"
+            f"the tables share no column: one has {listing(first, 6)}, and the other "
+            f"{listing(second, 6)}"
         )
-    alone = [name for at, name in enumerate(second.names) if at not in places.values()]
-    alone += [name for name in first.names if name not in places and name not in overrides.ignore]
+    alone = [name for name in second if name not in shared.values()]
+    alone += [name for name in first if name not in shared and name not in overrides.ignore]
     if alone:
         notify(f"columns that only one table has are not compared: {listing(alone)}")
-    first = first.only(list(places))
-    second = replace(second, names=list(places), codes=second.codes[:, list(places.values())])
-    shown = {name: _cuts_shown([first, second], column) for column, name in enumerate(places)}
-    shown = {name: cuts for name, cuts in shown.items() if cuts and name not in overrides.ignore}
-    with _located(real):
-        treatments = _treatments(first, replace(overrides, keep=[*overrides.keep, *shown]))
-        treatments |= {name: Treatment(cuts=cuts) for name, cuts in shown.items()}
-        graph = Graph(_states([first, second], treatments))
-        real_rows = to_rows(first.only(graph.names), graph)
-    with _located(new):
-        return graph, real_rows, to_rows(second.only(graph.names), graph)
-
-
-def _located(data: Data) -> AbstractContextManager[None]:
-    is_file = is_table(data) and headings(data) is None
-    return located(label(data)) if is_file else nullcontext()
-
-
-def _listed(names: object) -> object:
-    """DataFrames may have numbers for headings."""
-    if names is None or isinstance(names, str):
-        return [names] if names else []
-    return list(map(str, names)) if isinstance(names, Iterable) else names
+    return shared
 
 
 def _all_cells(data: Data, options: ReadOptions, least: int, renames_all: bool = True) -> Cells:
@@ -148,6 +103,7 @@ def _all_cells(data: Data, options: ReadOptions, least: int, renames_all: bool =
         columns = _columns(sheet.header)
         notice_total(source)
         cells = sheet.cells(columns, discrete=False).without_repeats(list(columns))
+        cells = sheet.with_empty_rows(cells) if options.gaps_are_states else cells
     if len(cells.codes) < least:
         raise InputError(
             f"the table needs at least {plural(least, 'row')}, but has {len(cells.codes)}"
@@ -170,59 +126,44 @@ def _columns(header: Sequence[str]) -> dict[str, int]:
     return columns
 
 
-def _treatments(cells: Cells, overrides: Overrides) -> dict[str, Treatment]:
-    treatments = {}
-    for column, name in enumerate(cells.names):
+def _choose(
+    columns: Mapping[str, Values], overrides: Overrides
+) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """(the bins of each variable, which may be none; why each other column is left out)"""
+    bins, left_out = {}, {}
+    for name, values in columns.items():
+        is_empty = bool(values.is_gap.all())
         if name in overrides.ignore:
-            treatments[name] = Treatment("as asked")
-            continue
-        treatments[name] = how = treat(cells, column, overrides)
-        if how.left_out:
-            remedy = "; --keep would use it" if cells.values(column) else ""
-            notify(f"the column {name!r} is left out: {how.left_out}{remedy}")
-    if all(how.left_out for how in treatments.values()):
-        reasons = "; ".join(
-            f"{name!r}: {how.left_out}" for name, how in list(treatments.items())[:4]
-        )
+            left_out[name] = "as asked"
+        elif name in overrides.keep and not is_empty:
+            bins[name] = list[str]()
+        else:
+            scale = choosing.measured(values)
+            is_wanted = name in overrides.cuttings and not is_empty
+            if not is_wanted and (why := choosing.why_left_out(values, scale)):
+                left_out[name] = why
+                remedy = advice(("--keep would use it", "keep= would use it")) * (not is_empty)
+                notify(f"the column {name!r} is left out: {why}{remedy}")
+            else:
+                bins[name] = choosing.bins_for(values, scale, overrides)
+    if not bins:
+        reasons = "; ".join(f"{name!r}: {why}" for name, why in list(left_out.items())[:4])
         raise InputError(f"every column is left out ({reasons})")
-    if cut := [n for n, how in treatments.items() if how.cuts and n not in overrides.cuttings]:
+    if cut := [name for name, own in bins.items() if own and name not in overrides.cuttings]:
+        kinds = {"dates" if choosing.are_dates(bins[name]) else "numbers" for name in cut}
         notify(
-            f"numbers are cut into {overrides.bins} bins of about equal counts in {listing(cut)}; "
-            "--bins or --keep would change that"
+            f"{' and '.join(sorted(kinds, reverse=True))} are cut into {overrides.bins} bins of "
+            f"about equal counts in {listing(cut)}"
+            + advice(("--bins or --keep would change that", "bins= or keep= would change that"))
         )
-    return treatments
+    return bins, left_out
 
 
-def _states(tables: Sequence[Cells], treatments: Mapping[str, Treatment]) -> dict[str, list[str]]:
-    states = {}
-    for column, (name, (left_out, cuts)) in enumerate(treatments.items()):
-        if left_out:
-            continue
-        bins, values = [] if cuts is None else bin_names(cuts), set[str]()
-        for cells in tables:
-            own = cells.values(column)
-            if bins:
-                is_word = np.isnan(column_numbers(cells, column))
-                own = {c: text for c, text in own.items() if is_word[c] and not interval(text)}
-            values.update(own.values())
-        if len(values) > MAX_FOUND_STATES:
-            raise InputError(
-                f"the column {name!r} has {len(values):,} different values, and the limit is "
-                f"{MAX_FOUND_STATES:,} states; group them, or leave it out with --ignore"
-            )
-        if bins and values:
-            notify(
-                f"in the column {name!r}, {listing(sorted(values))} is no number, and counts as a "
-                "state; if it is none, use NA"
-            )
-        states[name] = bins + (sorted(values) if bins else distinct_states(name, values))
-    return states
-
-
-def _cuts_shown(tables: Sequence[Cells], column: int) -> list[float]:
-    """The ends of the bins that a column names, if it also holds numbers."""
-    texts = (text for cells in tables for text in cells.values(column).values())
-    ends = {float(end) for found in map(interval, texts) if found for end in found.groups()}
-    if ends and any(np.isfinite(column_numbers(cells, column)).any() for cells in tables):
-        return sorted(ends - {np.inf, -np.inf})
-    return []
+def _bins_named(tables: Sequence[Values]) -> list[str]:
+    """The bins between the ends that a column names, if it also holds numbers or dates."""
+    named = list(filter(None, (interval(text) for values in tables for text in values.texts)))
+    has_dates = any(each.has_dates for each in named)
+    if not named or all(np.isnan(values.scale(has_dates).numbers).all() for values in tables):
+        return []
+    cuts = sorted({end for each in named for end in (each.low, each.high)} - {np.inf, -np.inf})
+    return bin_names(cuts, has_dates) if cuts else []

@@ -1,15 +1,15 @@
 """A table's wanted columns as text, from a file or from a mapping or DataFrame in memory, and
 how a heading is matched to a variable."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from refbn.errors import InputError, excerpt, listing, nearest, notify_skipped
-from refbn.formats.tables.spelling import MISSING_MARKS, Speller, guard, tidy
+from refbn.errors import InputError, advice, excerpt, listing, nearest, notify_skipped
+from refbn.formats.tables.spelling import Speller, guard, tidy
 
 MAX_TEXTS = 2_000_000  # in columns of states
 
@@ -39,25 +39,18 @@ class Cells:
     lines: NDArray[np.integer]  # (N,): where each row stands in the source
     unit: str = "line"
     delimiter: str = ","  # which hints at the decimal mark
+    originals: Sequence[Any] = ()  # the columns themselves, if the table is in memory
 
     def place(self, row: int) -> str:
         return f"{self.unit} {self.lines[row]}"
-
-    def used(self, column: int) -> list[int]:
-        """The codes that occur in a column."""
-        return np.flatnonzero(np.bincount(self.codes[:, column])).tolist()
-
-    def values(self, column: int) -> dict[int, str]:
-        """The texts that occur in a column, by code, without the marks for a missing cell."""
-        texts = {code: tidy(self.texts[code]) for code in self.used(column)}
-        return {code: text for code, text in texts.items() if text not in MISSING_MARKS}
 
     def column(self, name: str) -> list[str]:
         return [self.texts[code].strip() for code in self.codes[:, self.names.index(name)]]
 
     def only(self, names: Sequence[str]) -> "Cells":
-        codes = self.codes[:, [self.names.index(name) for name in names]]
-        return replace(self, names=names, codes=codes)
+        columns = [self.names.index(name) for name in names]
+        originals = [self.originals[at] for at in columns if self.originals]
+        return replace(self, names=names, codes=self.codes[:, columns], originals=originals)
 
     def where(self, test: Callable[[str], object]) -> NDArray[np.bool_]:
         """Which cells pass a test.  -> (N, len(names))"""
@@ -102,16 +95,15 @@ def match_columns(header: Sequence[str], names: Sequence[str]) -> list[int]:
 
 
 def no_column(absent: Sequence[str], others: Sequence[str], are_all: bool) -> InputError:
-    rule = "A header row must name the variables as the network does; if" if are_all else "If"
+    rename = "--rename COLUMN=VARIABLE", "rename={COLUMN: VARIABLE}"
+    no_header, latent = ("--no-header", "header=False"), ("--latent VARIABLE", "latent=[VARIABLE]")
+    otherwise = "there is no header" if are_all else "a variable is never observed"
     return InputError(
         f"no column for {listing(absent)}; among the other columns, "
-        f"{nearest(absent[0], filter(str.strip, others))}. {rule} a column has another name, "
-        "give --rename COLUMN=VARIABLE"
-        + (
-            "; if there is no header, --no-header"
-            if are_all
-            else "; if a variable is never observed, --latent VARIABLE"
-        )
+        f"{nearest(absent[0], filter(str.strip, others))}"
+        + ". A header row must name the variables as the network does" * are_all
+        + advice(tuple(f"if a column has another name, give {way}" for way in rename))
+        + advice(tuple(f"if {otherwise}, {way}" for way in (no_header if are_all else latent)))
     )
 
 
@@ -126,6 +118,7 @@ def column_cells(data: Any, names: Sequence[str], discrete: bool = True) -> Cell
     """A value is read as the text that a CSV file would hold: a state's name, never its index."""
     keys, code, columns = headings(data) or [], Codes(discrete), []
     labels: list[object] = []
+    originals = []
     for position in match_columns([guard(str(key)) for key in keys], names):
         values = data[keys[position]]
         if not isinstance(values, Iterable) or isinstance(values, str | bytes | set | frozenset):
@@ -134,21 +127,22 @@ def column_cells(data: Any, names: Sequence[str], discrete: bool = True) -> Cell
             labels = labels or list(values.keys())
             if list(values.keys()) != labels:
                 raise InputError(f"the column {keys[position]!r} has its rows in another order")
-        if isinstance(values, Mapping):
-            values = values.values()
+        if isinstance(values, Mapping | Iterator):
+            values = list(values.values() if isinstance(values, Mapping) else values)
         if str(getattr(values, "dtype", "")) in ("float16", "float32"):
             values = np.asanyarray(values)  # a Series would widen 0.1 to 0.10000000149
-        columns.append(np.fromiter((code[_text(value)] for value in values), dtype=np.int32))
+        originals.append(values)
+        columns.append(np.fromiter((code[as_text(value)] for value in values), dtype=np.int32))
         if len(columns[-1]) != len(columns[0]):
             raise InputError(
                 f"the column {keys[position]!r} has {len(columns[-1]):,} values, "
                 f"but {names[0]!r} has {len(columns[0]):,}"
             )
     codes = np.stack(columns, axis=1)
-    return Cells(names, list(map(guard, code)), codes, np.arange(len(codes)), "row")
+    return Cells(names, list(map(guard, code)), codes, np.arange(len(codes)), "row", ",", originals)
 
 
-def _text(value: object) -> str:
+def as_text(value: object) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):

@@ -5,13 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from refbn.errors import InputError, listing, notify
+from refbn.errors import InputError, advice, listing, notify
 from refbn.formats.source import Source
 from refbn.formats.tables.numbers import is_number
 from refbn.formats.tables.reader import DELIMITERS, Sheet, as_header, top_records
 from refbn.formats.tables.records import Record, filled, is_decoration, records, width
 
-NO_HEADER = "if the file has no header, give --no-header (in Python, header=False)"
+NO_HEADER = tuple(f"if the file has no header, give {w}" for w in ("--no-header", "header=False"))
 
 
 def whole_sheet(source: Source, has_header: bool, renamed: Collection[str] = ()) -> Sheet:
@@ -52,8 +52,10 @@ def whole_sheet(source: Source, has_header: bool, renamed: Collection[str] = ())
     if _like_a_row(header, below):
         named = [cell.strip() for cell in header if cell.strip()]
         if len(set(named)) < len(named):
-            raise InputError(f"line {top[at].line} looks like a row, not a header; {NO_HEADER}")
-        notify(f"the header is taken to be {listing(header, 6)}; {NO_HEADER}")
+            raise InputError(
+                f"line {top[at].line} looks like a row, not a header{advice(NO_HEADER)}"
+            )
+        notify(f"the header is taken to be {listing(header, 6)}{advice(NO_HEADER)}")
     return Sheet(source, delimiter, header, above, below, top[at].line)
 
 

@@ -29,7 +29,7 @@ def read_numbers(cells: Cells, names: Sequence[str], decimal: str | None) -> NDA
     readings = {}
     for mark in [decimal] if decimal else sorted(DECIMAL_MARKS, key=lambda mark: mark != usual):
         readings[mark] = np.zeros(len(cells.texts))
-        readings[mark][list(texts)] = [_value(text, mark) for text in texts.values()]
+        readings[mark][list(texts)] = [number_in(text, mark) for text in texts.values()]
         if cells.delimiter == "," and not commas:
             break
     mark = min(readings, key=lambda mark: np.isinf(readings[mark]).sum())
@@ -47,34 +47,11 @@ def read_numbers(cells: Cells, names: Sequence[str], decimal: str | None) -> NDA
     return np.asarray(values)
 
 
-def column_numbers(cells: Cells, column: int) -> NDArray[np.float64]:
-    """The number in each text that this column uses, and else NaN.  -> (texts,)
-
-    The column may hold words too. Its decimal mark is the one that reads most of it.
-    """
-    used = cells.used(column)
-    texts = [cells.texts[code].strip().removesuffix("%") for code in used]
-    commas = any("," in text for text in texts)
-    marks = sorted(DECIMAL_MARKS, reverse=cells.delimiter != ";") if commas else ["point"]
-    readings = [np.array([_value(text, mark) for text in texts]) for mark in marks]
-    best, *others = sorted(readings, key=lambda reading: np.isinf(reading).sum())
-    for other in others:
-        if (np.isinf(other) == np.isinf(best)).all() and (other != best)[np.isfinite(best)].any():
-            at = int((np.isfinite(best) & (other != best)).argmax())
-            notify(
-                f"in the column {cells.names[column]!r}, {texts[at]!r} is read as {best[at]:.12g}; "
-                f"if it is {other[at]:.12g}, write the column with decimal points alone"
-            )
-    numbers = np.full(len(cells.texts), np.nan)
-    numbers[used] = np.where(np.isfinite(best), best, np.nan)
-    return numbers
-
-
 def is_number(text: str) -> bool:
-    return any(np.isfinite(_value(text.strip(), mark)) for mark in DECIMAL_MARKS)
+    return any(np.isfinite(number_in(text.strip(), mark)) for mark in DECIMAL_MARKS)
 
 
-def _value(text: str, mark: str) -> float:
+def number_in(text: str, mark: str) -> float:
     """NaN if it is missing, and infinity if it is no number with this decimal mark."""
     digits = text.translate(_CURRENCY)
     digits = digits.translate(_SWAPPED) if mark == "comma" else digits

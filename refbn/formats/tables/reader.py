@@ -5,7 +5,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -61,6 +61,23 @@ class Sheet:
         return Cells(
             list(columns), list(code), all_codes, np.r_[first:line, lines], delimiter=self.delimiter
         )
+
+    def with_empty_rows(self, cells: Cells) -> Cells:
+        """A line of bare delimiters says nothing, so `cells` skips it. Here it is a row of gaps."""
+        top, n_cells = min([self.header_line, *cells.lines[:1].tolist()]), len(self.headings())
+        empty = [
+            record.line
+            for record in records(self.source, self.delimiter, empty=True)
+            if record.line > top and not filled(record.cells)
+            if len(record.cells) == n_cells and record.text.strip(" \r\n")
+        ]
+        if not empty:
+            return cells
+        notify(f"lines with no cell at all are rows too: {len(empty):,}, from line {empty[0]}")
+        texts = cells.texts if "" in cells.texts else [*cells.texts, ""]
+        codes = np.vstack([cells.codes, np.full((len(empty), len(cells.names)), texts.index(""))])
+        lines = np.concatenate([cells.lines, empty])
+        return replace(cells, texts=texts, codes=codes[lines.argsort()], lines=np.sort(lines))
 
     def _rows(self, body: Iterator[Record], header: list[str], ragged: bool) -> Iterator[Record]:
         """Each as wide as the header. What looks like a note is one if no row follows it."""

@@ -4,109 +4,33 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from refbn.bayes.bins import bins_among
 from refbn.bayes.checking import as_rows
 from refbn.bayes.graph import Graph
 from refbn.bayes.labels import is_named_row
-from refbn.bayes.names import distinct_names
+from refbn.bayes.names import NO_VALUE
 from refbn.bayes.rows import Rows
-from refbn.errors import InputError, excerpt, listing, located, nearest, notify, require_count
-from refbn.formats.source import MEGABYTE, Path, Source, label, read_source
+from refbn.errors import InputError, advice, listing, located, notify
+from refbn.formats.source import MEGABYTE, Source, label, read_source
 from refbn.formats.tables.cells import Cells, column_cells, headings, match_columns, no_column
+from refbn.formats.tables.dataset import Dataset, Declared, for_graph, variables_of
 from refbn.formats.tables.header import whole_sheet
+from refbn.formats.tables.options import ReadOptions
 from refbn.formats.tables.reader import DELIMITERS, Sheet, find_sheet, top_records
 from refbn.formats.tables.records import filled, is_decoration
-from refbn.formats.tables.spelling import Speller, tidy
-from refbn.formats.tables.states import MAX_FOUND_STATES, states_in, to_rows
+from refbn.formats.tables.spelling import Speller, guard, tidy
 
 Data: TypeAlias = Any  # a path, "-", a mapping of columns or a DataFrame
-Latent: TypeAlias = Sequence[str] | Mapping[str, int | None] | None
-States: TypeAlias = Mapping[str, Sequence[str]]
-Declared: TypeAlias = (
-    Graph | Mapping[str, Sequence[str]]
-)  # a graph, or just each variable's parents
 MAX_TABLE_BYTES = 1024 * MEGABYTE
 TALLIES = {"freq", "count", "counts", "frequency", "n", "weight"}
 _TOTAL = re.compile(rb'[\r\n][",;\t]*+((?:grand )?totals?|sum)[":]*+[,;\t|][^\r\n]*+\s*+\Z', re.I)
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """What the user says about the inputs. `rename` maps a column's heading to its variable.
-
-    `latent` names the variables that have no column, or maps them to their numbers of states.
-    """
-
-    encoding: str | None = None
-    rename: Mapping[str, str] | None = None
-    latent: Latent = None
-    header: bool = True  # without one, the columns are V1, V2 and so on
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.header, bool | np.bool_):  # in pandas, 0 means that there is one
-            raise InputError(f"header must be True or False, not {excerpt(self.header)}")
-
-    def renaming(self) -> dict[str, str]:
-        if not isinstance(rename := self.rename or {}, Mapping):
-            raise InputError(f"rename must map columns to variables, not be {excerpt(rename)}")
-        return {str(heading): name for heading, name in rename.items()}
-
-    def variables(self, header: Sequence[str], renames_all: bool) -> tuple[str, ...]:
-        """The variable of each column, where no network names them."""
-        rename = self.renaming()
-        if renames_all and (unknown := [heading for heading in rename if heading not in header]):
-            hint = nearest(unknown[0], header)
-            raise InputError(f"there is no column {unknown[0]!r} to rename; {hint}")
-        return distinct_names([rename.get(each, each) for each in header], "the renamed columns")
-
-    def latent_sizes(self) -> dict[str, int | None]:
-        if isinstance(self.latent, Mapping):
-            return dict(self.latent)
-        return dict.fromkeys(distinct_names(self.latent or (), "the latent variables"))
-
-    def observed(self, names: Sequence[str]) -> list[str]:
-        latent = self.latent_sizes()
-        if unknown := [name for name in latent if name not in names]:
-            raise InputError(
-                f"unknown latent variable {unknown[0]!r}; {nearest(unknown[0], names)}"
-            )
-        if len(latent) == len(names):
-            raise InputError("every variable is said to be latent, so there is no column to read")
-        return [name for name in names if name not in latent]
-
-    def latent_states(self, declared: States) -> States:
-        """Their declared states, or else the numbers from 0: two of them, unless it says."""
-        states = {}
-        for name, size in self.latent_sizes().items():
-            if size is not None:
-                require_count(f"the states of {name!r}", size, least=1, most=MAX_FOUND_STATES)
-            states[name] = declared.get(name) or list(map(str, range(size or 2)))
-            if size not in (None, len(states[name])):
-                raise InputError(
-                    f"the network gives {name!r} {len(states[name])} states, not {size}"
-                )
-        return states
-
-    def headings(self, names: Sequence[str]) -> list[str]:
-        """The column of each variable."""
-        rename = self.renaming()
-        if unknown := [name for name in rename.values() if name not in names]:
-            raise InputError(
-                f"a column is renamed to {unknown[0]!r}, which is no variable; write "
-                f"COLUMN=VARIABLE; {nearest(unknown[0], names)}"
-            )
-        column = {name: heading for heading, name in rename.items()}
-        wanted = [column.get(name, name) for name in names]
-        if len(column) < len(rename) or len(set(wanted)) < len(wanted):
-            raise InputError("after renaming, each variable must have one column of its own")
-        return wanted
 
 
 def is_table(data: object) -> bool:
@@ -131,81 +55,59 @@ def rows_from(graph: Graph, data: Any) -> Rows:
 
 def read_rows(graph: Graph, data: Data, options: ReadOptions | None = None) -> Rows:
     """A table's rows, by the graph's declared states."""
-    return read_graph_and_rows(graph, data, options or ReadOptions())[1]
+    return read_table(graph, data, options or ReadOptions()).rows
 
 
-def read_graph_and_rows(
+def read_table(
     declared: Declared,
     data: Data,
     options: ReadOptions,
     states_from_data: bool = False,
     usual: Sequence[str] = (),
-) -> tuple[Graph, Rows]:
-    """Both from one reading of the table, which is all that standard input allows.
+) -> Dataset:
+    """The graph and the rows from one reading of the table, which is all that a pipe allows.
 
     Without declared states, or with `states_from_data`, the graph gets those that the table shows.
     """
     if not is_table(data):
         kind = type(data).__name__
         raise InputError(f"data must be a path, a mapping of columns or a DataFrame, not {kind}")
-    names = options.observed(_names(declared))
-    wanted = options.headings(names)
-    if (keys := headings(data)) is None:
-        with located(label(data)):
-            return read_sheet(data, options, declared, states_from_data, usual)[:2]
-    cells = column_cells(data, wanted, _is_discrete(declared))
-    notice_tallies(cells, list(map(str, keys)))
-    cells = replace(cells, names=names)
-    return _as_graph_and_rows(cells, declared, options, states_from_data, usual)
-
-
-def read_sheet(
-    path: Path,
-    options: ReadOptions,
-    declared: Declared,
-    states_from_data: bool = False,
-    usual: Sequence[str] = (),
-) -> tuple[Graph, Rows, Sheet, NDArray[np.integer]]:
-    """The same for a file, with its layout, and the line on which each row starts."""
-    names = options.observed(_names(declared))
-    wanted = options.headings(names)
-    source = read_source(path, MAX_TABLE_BYTES, options.encoding)
-    cells, sheet = read_cells(source, wanted, options.header, _is_discrete(declared))
+    names = options.observed(variables_of(declared))
+    variable = dict(zip(options.headings(names), names, strict=True))  # by its column's heading
     states = declared.states if isinstance(declared, Graph) and not states_from_data else {}
-    pairs = zip(names, wanted, strict=True)
-    if not all(Speller(states.get(name, ())).find(heading) for name, heading in pairs):
-        cells = cells.without_repeats(wanted)
-    notice_tallies(cells, sheet.header)
-    cells = replace(cells, names=names)
-    return (
-        *_as_graph_and_rows(cells, declared, options, states_from_data, usual),
-        sheet,
-        cells.lines,
-    )
+    # A column that falls into bins may hold any number of different values.
+    discrete = not (options.wishes.asks_for_bins or any(map(bins_among, states.values())))
+    wanted, sheet = list(variable), None
+    with located_in(data):
+        if (keys := headings(data)) is not None:
+            header = [guard(str(key)) for key in keys]
+            cells = column_cells(data, _present(header, wanted, options.is_partial), discrete)
+        else:
+            source = read_source(data, MAX_TABLE_BYTES, options.encoding)
+            cells, sheet = read_cells(source, wanted, options.header, discrete, options.is_partial)
+            header = sheet.header
+            if not all(Speller(states.get(variable[each], ())).find(each) for each in cells.names):
+                cells = cells.without_repeats(cells.names)
+            has_gap_states = options.gaps_are_states or any(NO_VALUE in s for s in states.values())
+            if options.keeps_empty_rows or has_gap_states:
+                cells = sheet.with_empty_rows(cells)
+        notice_tallies(cells, header)
+        cells = replace(cells, names=[variable[heading] for heading in cells.names])
+        return replace(for_graph(cells, declared, options, states_from_data, usual), sheet=sheet)
 
 
-def _names(declared: Declared) -> Sequence[str]:
-    return declared.names if isinstance(declared, Graph) else list(declared)
-
-
-def _is_discrete(declared: Declared) -> bool:
-    """A column that falls into bins may hold any number of different values."""
-    return not (isinstance(declared, Graph) and any(map(bins_among, declared.states.values())))
-
-
-def _as_graph_and_rows(
-    cells: Cells, declared: Declared, options: ReadOptions, from_data: bool, usual: Sequence[str]
-) -> tuple[Graph, Rows]:
-    latent = options.latent_states(declared.states if isinstance(declared, Graph) else {})
-    if from_data or not isinstance(declared, Graph):
-        parents = declared.parents if isinstance(declared, Graph) else declared
-        states = {**states_in(cells, usual), **latent}
-        declared = Graph({name: states[name] for name in parents}, parents)
-    return declared, to_rows(cells, declared)
+def located_in(data: Data) -> AbstractContextManager[None]:
+    """Messages about a file begin with its name."""
+    is_file = is_table(data) and headings(data) is None
+    return located(label(data)) if is_file else nullcontext()
 
 
 def read_cells(
-    source: Source, names: Sequence[str], has_header: bool = True, discrete: bool = True
+    source: Source,
+    names: Sequence[str],
+    has_header: bool = True,
+    discrete: bool = True,
+    is_partial: bool = False,
 ) -> tuple[Cells, Sheet]:
     """The columns with these names. The header is the record near the top that has most."""
     find = functools.cache(Speller(names).find)
@@ -218,9 +120,16 @@ def read_cells(
         firsts = [r.cells for d in DELIMITERS[:-1] for r in top_records(source, d)[:1]]
         raise no_column(names, max(firsts, key=len, default=[]), are_all=True)
     _doubt_header(sheet, names, [bool(find(cell)) for cell in sheet.header])
+    names = _present(sheet.header, names, is_partial)
     columns = dict(zip(names, match_columns(sheet.header, names), strict=True))
     notice_total(source)
     return sheet.cells(columns, discrete=discrete), sheet
+
+
+def _present(header: Sequence[str], names: Sequence[str], is_partial: bool) -> Sequence[str]:
+    """The names that must have a column. If the header has none of them, that is still an error."""
+    found = {each[1] for each in map(Speller(names).find, header) if each} if is_partial else ()
+    return [names[at] for at in sorted(found)] or names
 
 
 def notice_total(source: Source) -> None:
@@ -244,7 +153,8 @@ def _doubt_header(sheet: Sheet, names: Sequence[str], is_wanted: list[bool]) -> 
     if above and least > 1 and any(r.line == wide[-1].line + 2 for r in sheet.top[:1]):
         notify(
             f"the header is taken to be {listing(sheet.header)}; if that is a row, and the header "
-            f"is {listing(above[0])}, give --rename COLUMN=VARIABLE"
+            f"is {listing(above[0])}, the columns need other names"
+            + advice(("give --rename COLUMN=VARIABLE", "give rename={COLUMN: VARIABLE}"))
         )
 
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Hashable, Sequence
 from decimal import Decimal
 
-MISSING_MARKS = ("NA", "N/A", "NaN", "?", "", "nan", "n/a", "#N/A", "<NA>")
+MISSING_MARKS = ("NA", "N/A", "NaN", "?", "", "nan", "n/a", "#N/A", "<NA>", "NaT")
 # What else people and programs put for no value. Each could also be the name of a state.
 looks_missing = re.compile(r"(?i)#?n[./]?a[.n]?|<na>|null|\\N|\.|-++|#[A-Z/0]++[!?]").fullmatch
 

@@ -72,22 +72,36 @@ def _numbered(texts: Sequence[str]) -> list[datetime] | None:
     return [datetime(1970, 1, 1) + timedelta(microseconds=round(n * 10**6 / unit)) for n in counts]
 
 
+def written_time(text: str, order: str, year: int | None = None) -> datetime | None:
+    """ISO 8601, or a date in numbers or words with an optional time of day; None for other text.
+
+    A year of two digits is `year`, or else the latest one that is not in the future.
+    """
+    iso = re.sub(r"^(\d{4}-\d\d)$", r"\1-01", text)  # a month
+    with suppress(ValueError):
+        if (fields := _fields(text, order)) is not None:
+            own, month, day, clock = fields
+            own = str(year or _latest_year(own, month, day)) if len(own) <= 2 else own
+            iso = f"{own}-{month}-{day}T{clock}"
+        return datetime.fromisoformat(iso)
+    return None
+
+
+def has_short_year(text: str, order: str) -> bool:
+    return (fields := _fields(text, order)) is not None and len(fields[0]) <= 2
+
+
 def _written(texts: Sequence[str], lines: Lines, order: str | None) -> list[datetime]:
-    """ISO 8601, or a date in numbers or words with an optional time of day."""
-    order = order or _evident_order(texts, lines)
-    fields = [_fields(text, order) for text in texts]
-    years = iter(_centuries([each[:3] for each in fields if each and len(each[0]) <= 2]))
+    order = order or evident_order(texts, lines, "give --dates day-first or --dates month-first")
+    fields = {at: each for at, text in enumerate(texts) if (each := _fields(text, order))}
+    short = {at: each[:3] for at, each in fields.items() if len(each[0]) <= 2}
+    years = dict(zip(short, _centuries(list(short.values())), strict=True))
     times = []
-    for text, line, each in zip(texts, lines, fields, strict=True):
-        try:
-            iso = re.sub(r"^(\d{4}-\d\d)$", r"\1-01", text)  # a month
-            if each is not None:
-                year, month, day, clock = each
-                iso = f"{next(years) if len(year) <= 2 else year}-{month}-{day}T{clock}"
-            times.append(datetime.fromisoformat(iso))
-        except ValueError:
+    for at, (text, line) in enumerate(zip(texts, lines, strict=True)):
+        if (time := written_time(text, order, years.get(at))) is None:
             how = f", {order}" if _unordered(text) else ""
-            raise InputError(f"line {line}: {excerpt(text)} is not a date or a time{how}") from None
+            raise InputError(f"line {line}: {excerpt(text)} is not a date or a time{how}")
+        times.append(time)
     return times
 
 
@@ -110,17 +124,20 @@ def _fields(text: str, order: str) -> tuple[str, str, str, str] | None:
     return year, month.zfill(2), day.zfill(2), clock or "00"
 
 
+def _latest_year(year: str, month: str, day: str) -> int:
+    """The last year that ends in these two digits, and does not put the date in the future."""
+    tomorrow = datetime.now() + timedelta(days=1)
+    latest = tomorrow.year - (month + day > f"{tomorrow:%m%d}")
+    return latest - (latest - int(year)) % 100
+
+
 def _centuries(dates: Sequence[tuple[str, str, str]]) -> list[int]:
     """The latest years, for those of two digits, that put no date in the future and no leap of a
     century between two rows."""
     if not dates:
         return []
-    tomorrow = datetime.now() + timedelta(days=1)
-    still_to_come = np.array([month + day > f"{tomorrow:%m%d}" for _, month, day in dates])
-    latest = tomorrow.year - still_to_come
-    years = latest - (latest - np.array([int(year) for year, _, _ in dates])) % 100
-    years = np.unwrap(years, discont=95, period=100)
-    years -= 100 * (years > latest).any()
+    years = np.unwrap([_latest_year(*date) for date in dates], discont=95, period=100)
+    years -= 100 * (years > [_latest_year(*date) for date in dates]).any()
     notify(
         f"years of two digits are read as {years.min()} to {years.max()}; if the year stands "
         "first, give --dates year-first"
@@ -135,20 +152,24 @@ def _unordered(text: str) -> tuple[int, int] | None:
     return (int(date[1]), int(date[2])) if date and numeric else None
 
 
-def _evident_order(texts: Sequence[str], lines: Lines) -> str:
+def evident_order(texts: Sequence[str], lines: Lines | None, remedy: str) -> str:
+    """Whether the day or the month comes first, as some date with a day above 12 must show."""
     evidence: dict[str, str] = {}
     doubtful = ""
-    for text, line in zip(texts, lines, strict=True):
+    for at, text in enumerate(texts):
         if pair := _unordered(text):
+            line = "" if lines is None else f"line {lines[at]}"
             if max(pair) > 12:
-                evidence.setdefault(DATE_ORDERS[pair[1] > 12], f"{text!r} on line {line}")
+                evidence.setdefault(
+                    DATE_ORDERS[pair[1] > 12], repr(text) + f" on {line}" * bool(line)
+                )
             elif pair[0] != pair[1]:
-                doubtful = doubtful or f"line {line}: {text!r}"
+                doubtful = doubtful or f"{line}: " * bool(line) + repr(text)
     if len(evidence) > 1:
         raise InputError("the dates mix two orders: " + " and ".join(evidence.values()))
     if doubtful and not evidence:
         raise InputError(
-            f"{doubtful} is ambiguous, and no other date settles it; give --dates day-first or "
-            "--dates month-first"
+            f"{doubtful} is ambiguous, and no other date settles whether the day or the month "
+            f"comes first; {remedy}"
         )
     return next(iter(evidence), DATE_ORDERS[0])

@@ -3,12 +3,15 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from refbn.bayes.bins import interval
 from refbn.bayes.graph import Graph
+from refbn.bayes.names import NO_VALUE
 from refbn.bayes.rows import Rows
 from refbn.errors import InputError
 from refbn.formats.output import extension
@@ -32,21 +35,35 @@ def delimiter_for(path: Path) -> str:
     return "\t" if extension(path) == ".tsv" else ","
 
 
-def format_rows(graph: Graph, chunks: Iterable[Rows], delimiter: str = ",") -> Iterator[str]:
-    """Delimited text with state names, in pieces. The rows may come in several chunks."""
+def format_rows(
+    graph: Graph,
+    chunks: Iterable[Rows],
+    delimiter: str = ",",
+    values: Mapping[str, Callable[[Rows], NDArray[np.object_]]] | None = None,
+) -> Iterator[str]:
+    """Delimited text with state names, in pieces. The rows may come in several chunks.
+
+    For some variables, `values` gives the cells to write in place of the names of bins.
+    """
     require_writable_names(graph)
-    header = list(map(guard, graph.names))
-    spellings = [_spellings(name, states) for name, states in graph.states.items()]
-    texts = [*header, *(text for each in spellings for text in each)]
-    quote_all = any(_NEEDS_QUOTES.search(text) or is_decoration(text) for text in texts)
+    header, values = list(map(guard, graph.names)), values or {}
+    spellings = {name: _spellings(name, states) for name, states in graph.states.items()}
+    texts = [t for v, own in spellings.items() for t in own if not (v in values and interval(t))]
+    quote_all = any(_NEEDS_QUOTES.search(text) or is_decoration(text) for text in header + texts)
     yield delimited([header], delimiter, quote_all)
-    by_index = [np.array(each, dtype=object) for each in spellings]
+    by_index = {name: np.array(own, dtype=object) for name, own in spellings.items()}
     for rows in chunks:
+        drawn = {name: draw(rows[:, graph.column(name)]) for name, draw in values.items()}
         for start in range(0, len(rows), 10_000):
-            piece = rows[start : start + 10_000]
-            yield delimited(
-                zip(*map(np.take, by_index, piece.T), strict=True), delimiter, quote_all
-            )
+            part = slice(start, start + 10_000)
+            cells = dict(zip(by_index, map(np.take, by_index.values(), rows[part].T), strict=True))
+            for name, own in drawn.items():
+                cells[name] = np.where(own[part].astype(bool), own[part], cells[name])
+            yield delimited(zip(*cells.values(), strict=True), delimiter, quote_all)
+
+
+def cell_for(state: str) -> str:
+    return "" if state == NO_VALUE else guard(state)
 
 
 def format_columns(columns: Mapping[str, Sequence[Any]], delimiter: str = ",") -> str:
@@ -72,9 +89,14 @@ def require_writable_names(graph: Graph) -> None:
         raise InputError(f"a table cannot hold the name {unwritable[0]!r}; rename it")
 
 
-def _spellings(name: str, states: Sequence[str]) -> list[str]:
-    """Each state's cell and, at the index -1, that for a missing one."""
-    taken = set(map(tidy, states))
+def missing_mark(name: str, states: Sequence[str]) -> str:
+    """How to write a missing cell so that it is none of the states."""
+    taken = {tidy(cell_for(state)) for state in states}
     if not (marks := [mark for mark in MISSING_MARKS if mark not in taken]):
         raise InputError(f"the states of {name!r} leave no way to write a missing value")
-    return [*map(guard, states), marks[0]]
+    return marks[0]
+
+
+def _spellings(name: str, states: Sequence[str]) -> list[str]:
+    """Each state's cell and, at the index -1, that for a missing one."""
+    return [*map(cell_for, states), missing_mark(name, states)]

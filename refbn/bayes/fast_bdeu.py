@@ -113,17 +113,20 @@ def by_products(
         rest = rest[group[rest].astype(np.min_scalar_type(n_groups)).argsort(kind="stable")]
         ends = np.bincount(group[rest], minlength=n_groups).cumsum().tolist()
         lefts, rights = weighted[rest, left], one_hot[rest, right]
-        counts = np.stack([lefts[a:b].T @ rights[a:b] for a, b in itertools.pairwise([0, *ends])])
+        counts = np.empty((n_groups, lefts.shape[1], rights.shape[1]), np.float32)
+        for own, (a, b) in zip(counts, itertools.pairwise([0, *ends]), strict=True):
+            np.matmul(lefts[a:b].T, rights[a:b], out=own)
         counts[commonest] = of_all_rows[left, right] - counts.sum(axis=0)
 
         flat, terms = counts.reshape(n_groups, -1).astype(np.intp), np.empty(counts[0].size)
         outer = np.outer(size[variable[left]], size[variable[right]]).ravel()
         for cells in np.flatnonzero(np.bincount(outer)).tolist():
             table = by_count(cells * math.prod(sizes[column] for column in middle))
-            terms[outer == cells] = table.take(flat[:, outer == cells]).sum(axis=0)
+            alike = np.flatnonzero(outer == cells)
+            terms[alike] = table.take(flat.take(alike, axis=1)).sum(axis=0)
         owner = (variable[left, None] * len(after) + variable[right] - after[0]).ravel()
-        members = np.stack(np.broadcast_arrays(before[:, None], *middle, after), axis=-1)
-        scores[rank(members.reshape(-1, len(middle) + 2), n)] = np.bincount(owner, terms)
+        first_ranks = rank(np.array([(0, *middle, last) for last in after]), n)
+        scores[(first_ranks + before[:, None]).ravel()] = np.bincount(owner, terms)
     return scores
 
 

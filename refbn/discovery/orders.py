@@ -26,8 +26,9 @@ class Orders:
         lengths = [len(own.scores) for own in families]
         self.n_variables, self.n_families = len(families), sum(lengths)
         self._starts = np.cumsum([0, *lengths])
-        self._child = np.repeat(np.arange(len(families)), lengths)
-        self._parents = np.ascontiguousarray(np.vstack([own.parents for own in families]).T)
+        self._lengths = np.array(lengths)
+        parents = np.vstack([own.parents for own in families]).T
+        self._parents = np.ascontiguousarray(parents % (len(families) + 1))  # padding is last
         self._scores = np.concatenate([own.scores for own in families])
         columns = range(len(families))
         self._having = [np.flatnonzero((self._parents == v).any(axis=0)) for v in columns]
@@ -37,7 +38,7 @@ class Orders:
         turn = np.full(self.n_variables + 1, -1, np.int16)  # the moved one and padding come first
         turn[others] = np.arange(len(others))
         last_parent = turn.take(self._parents).max(axis=0, initial=-1)
-        possible = np.where(last_parent < turn.take(self._child), self._scores, -np.inf)
+        possible = np.where(last_parent < turn[:-1].repeat(self._lengths), self._scores, -np.inf)
         after = np.maximum.reduceat(possible, self._starts[:-1])[others]
         possible[self._having[moved]] = -np.inf
         before = np.maximum.reduceat(possible, self._starts[:-1])[others]
@@ -94,5 +95,5 @@ def good_order(
 
 
 def _insert(others: Rows, moved: int, places: Rows, rng: np.random.Generator) -> Rows:
-    place = places[rng.integers(len(places))]
+    place = places[rng.integers(len(places)) if len(places) > 1 else 0]
     return np.concatenate([others[:place], [moved], others[place:]])

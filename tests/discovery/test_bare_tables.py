@@ -76,6 +76,7 @@ def test_cuts_are_round_and_share_out_what_a_common_value_leaves():
         ("share", [f"{x}%" for x in AGES], 5),
         ("price", [f"${x * 1000:,.2f}" for x in AGES], 5),
         ("dose", ["<1", *AGES[1:]], 6),
+        ("version", [f"1.{i % 15 + 1}.{i % 3}" for i in range(N)], 15),
         ("grade", np.arange(N) % 10, 10),
         ("site_id", np.arange(N) % 12 * 1.0, 5),
         ("town", [f"town {i % 25}" for i in range(N)], 25),

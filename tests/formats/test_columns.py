@@ -82,6 +82,7 @@ def test_new_dates_have_the_precision_and_spelling_of_the_real_ones(run, file, l
     real = [time.strftime(layout) for time in TIMES]
     new, to_read = generated(run, file, real), re.sub("%[-^]", "%", layout)
     times = [datetime.strptime(text, to_read) for text in new]
+    assert ("years of two digits" in read({"x": real})[1]) == ("%y" in layout)
     assert [time.strftime(layout) for time in times] == new
     known = [datetime.strptime(text, to_read) for text in real]
     assert min(known) <= min(times) <= max(times) <= max(known)
@@ -133,6 +134,11 @@ def test_python_values_come_back_in_their_own_type_and_in_their_bins(values):
         assert (refbn.load_rows(found.graph, new) == found.rows).all()
     assert new["x"][-1] is None
     assert set(map(type, new["x"][:-1])) == {type(values[0])}
+
+
+def test_a_mix_of_numeric_types_comes_back_as_floats():
+    found = refbn.discover(table := {"x": [*SIZES, 0.5, 7]})
+    assert set(map(type, refbn.to_columns(found.graph, found.rows, like=table)["x"])) == {float}
 
 
 def test_the_cells_of_a_file_come_back_as_what_they_spell(file):

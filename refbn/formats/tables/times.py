@@ -87,8 +87,8 @@ def written_time(text: str, order: str, year: int | None = None) -> datetime | N
     return None
 
 
-def has_short_year(text: str, order: str) -> bool:
-    return (fields := _fields(text, order)) is not None and len(fields[0]) <= 2
+def year_digits(text: str, order: str) -> int:
+    return 4 if (fields := _fields(text, order)) is None else len(fields[0])
 
 
 def _written(texts: Sequence[str], lines: Lines, order: str | None) -> list[datetime]:

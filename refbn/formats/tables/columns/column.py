@@ -79,6 +79,8 @@ def read_column(values: Values, states: Sequence[str]) -> Column:
         scale, is_number = values.scale(bins.has_dates), ~np.isnan(numbers)
         indices[is_number] = bins.find(numbers[is_number])
         _doubt_indices(values.name, numbers[is_number], bins)
+        if bins.has_dates:
+            values.as_dates.notice_short_years(values.name)
     speller, marks = Speller(states), []
     for at in np.flatnonzero(indices == MISSING).tolist():
         text = values.texts[at]

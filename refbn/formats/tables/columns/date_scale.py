@@ -11,7 +11,7 @@ import numpy as np
 
 from refbn.bayes.bins import Numbers, as_number, as_time, write_end
 from refbn.errors import notify
-from refbn.formats.tables.times import evident_order, has_short_year, written_time
+from refbn.formats.tables.times import evident_order, written_time, year_digits
 
 UNITS = ("Y", "M", "D", "h", "m", "s", "ms", "us")  # NumPy's, from the year down
 # The codes of strftime that a run of digits or letters can stand for.
@@ -20,6 +20,7 @@ FIELDS = (
     *(["%H", "%I"], ["%M"], ["%S"], ["%f"], ["%p"]),
 )
 STYLES = (str, str.upper, str.lower, lambda text: text.removeprefix("0"), lambda text: text[:3])
+REMEDY = "write the dates as YYYY-MM-DD"
 EXAMPLES = 200  # of each layout, from which its fields are learned
 _pieces = re.compile(r"(\d++|[^\W\d_]++)").split
 
@@ -29,16 +30,19 @@ class DateScale:
 
     has_dates = True
 
-    def __init__(self, name: str, texts: Sequence[str], order: str | None) -> None:
-        remedy = "write the dates as YYYY-MM-DD"
-        self.texts, self.order = texts, order or evident_order(texts, None, remedy)
+    def __init__(self, texts: Sequence[str], order: str | None) -> None:
+        self.texts, self.order = texts, order or evident_order(texts, None, REMEDY)
         self.numbers: Numbers = np.array(list(map(self._read, texts)))
+
+    def notice_short_years(self, name: str) -> None:
         known = np.flatnonzero(~np.isnan(self.numbers)).tolist()
-        if short := [self.numbers[at] for at in known if has_short_year(texts[at], self.order)]:
+        if short := [
+            self.numbers[at] for at in known if year_digits(self.texts[at], self.order) == 2
+        ]:
             first, last = as_time(min(short)).year, as_time(max(short)).year
             notify(
                 f"in the column {name!r}, years of two digits are read as {first} to {last}, and "
-                f"as standing last; if that is wrong, {remedy}"
+                f"as standing last; if that is wrong, {REMEDY}"
             )
 
     def rounded(self, numbers: Numbers) -> Numbers:
@@ -57,7 +61,8 @@ class DateScale:
 
     def _read(self, text: str) -> float:
         time = written_time(text, self.order)
-        return np.nan if time is None else as_number(time)
+        is_version = time is not None and year_digits(text, self.order) == 1  # such as 1.13.3
+        return np.nan if time is None or is_version else as_number(time)
 
     @cached_property
     def _unit(self) -> str:

@@ -12,6 +12,7 @@ from refbn.formats.tables.numbers import number_in
 
 # A sign and a currency, the whole part with any separators, the decimals, and a unit.
 _PARTS = re.compile(r"(\D*?)(\d(?:[\d,' \u2019\xa0\u202f]*\d)?)?(?:\.(\d*+))?(\D*+)")
+_MULTIPLES = ("K", "M", "B")
 _SWAPPED = str.maketrans(".,", ",.")
 
 
@@ -37,7 +38,7 @@ class NumberScale:
         digits = np.format_float_positional(abs(number), min_digits=least)
         whole, _, decimals = digits.partition(".")
         digits = f"{int(whole):,}".replace(",", separator) + f".{decimals}" * bool(decimals)
-        before, after = re.sub("[-+\u2212]", "", parts[1]), re.sub("[KMB]", "", parts[4])
+        before, after = re.sub("[-+\u2212]", "", parts[1]), parts[4] * (parts[4] not in _MULTIPLES)
         return self._marked("-" * (number < 0) + before + digits + after)
 
     @cached_property
@@ -51,7 +52,9 @@ class NumberScale:
         texts = (self.texts[at] for at in np.flatnonzero(~np.isnan(self.numbers)).tolist())
         parts = list(filter(None, map(self._parts, texts)))
         separators = "".join(re.sub(r"\d", "", each[2] or "") for each in parts)
-        return separators[:1], min(len(each[3] or "") for each in parts)
+        return separators[:1], min(
+            len(each[3] or "") * (each[4] not in _MULTIPLES) for each in parts
+        )
 
     def _parts(self, text: str) -> re.Match[str] | None:
         return _PARTS.fullmatch(self._marked(text))

@@ -67,7 +67,7 @@ class Values:
     def as_dates(self) -> DateScale:
         """This refuses dates whose day and month could be swapped."""
         with located(f"the column {self.name!r}"):
-            return DateScale(self.name, self.texts, self._date_order)
+            return DateScale(self.texts, self._date_order)
 
     def scale(self, has_dates: bool) -> Scale:
         return self.as_dates if has_dates else self.as_numbers

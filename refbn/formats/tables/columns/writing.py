@@ -134,7 +134,7 @@ def _own_type(originals: Sequence[Any]) -> Callable[[str], Any]:
     """What undoes str for these values: int, float, Decimal, a date, a Timestamp, or str itself."""
     kinds = set(map(type, originals))
     if len(kinds) != 1 or kinds == {bytes}:
-        return float if kinds <= {int, float} else str
+        return str if kinds & {str, bytes} or any(issubclass(k, date) for k in kinds) else float
     example = originals[0]
     kind: Any = type(example)
     if isinstance(example, datetime) and example.tzinfo:

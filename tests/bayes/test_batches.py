@@ -137,3 +137,11 @@ def test_doing_is_not_seeing_and_both_can_be_asked_of_every_row():
     ]:
         with pytest.raises(InputError, match=words):
             call()
+
+
+def test_a_table_that_a_row_does_not_need_is_in_none_of_its_clusters():
+    graph = Graph(dict.fromkeys("abc", (0, 1)), {"b": ["a"], "c": ["a"]})
+    rows = np.array([[-1, 0, -1]])
+    with batched("apart"):
+        found = batches.in_batches(graph, rows, batches.shown_and_ancestors(graph, rows))
+    assert (found[-1].tables, found[-1].order) == (["a", "b"], ("a",))

@@ -421,3 +421,15 @@ def test_compare_sees_gaps_and_looks_inside_bins(run, file):
 def test_the_report_says_that_edges_depend_on_the_bins(run, file):
     table = file(as_csv({"x": SIZES, "sign": SIZES > 0}))
     assert "hold for these bins only" in " ".join(run("discover", table)[1].split())
+
+
+def test_a_common_value_stays_as_common_inside_its_bin():
+    real = {"x": [1] * 90 + list(range(2, 12)) + [50]}
+    graph = refbn.load_graph("[x]", data=real, bins={"x": [20]})
+    new = refbn.to_columns(graph, [[0]] * 2000, like=real, rng=0)["x"]
+    assert new.count(1) / 2000 == pytest.approx(0.9, abs=0.02)
+
+
+def test_a_field_that_happens_to_equal_another_is_not_taken_for_it(run, file):
+    real = [f"{day % 28 + 1:02}/07/{1960 + day} 07:00" for day in range(60)]
+    assert all(re.fullmatch(r"../../.... ..:00", cell) for cell in generated(run, file, real))

@@ -1,7 +1,14 @@
 """Check other people's code. Each check returns a Report, or raises with a diagnosis."""
 
 from refbn.oracle import strategies
-from refbn.oracle.adapters import from_jax, from_torch
+from refbn.oracle.attention.assertion import assert_attention
+from refbn.oracle.attention.check import (
+    check_attention,
+    check_packed_attention,
+    check_paged_attention,
+)
+from refbn.oracle.attention.reference import attention, attention_with_lse
+from refbn.oracle.attention.serving import packed_attention, paged_attention
 from refbn.oracle.checks.adam import check_adam
 from refbn.oracle.checks.estimators import check_fitter, check_predictor
 from refbn.oracle.checks.gradient import check_gradient
@@ -11,14 +18,11 @@ from refbn.oracle.checks.norms import check_layer_norm, check_rms_norm
 from refbn.oracle.checks.positions import check_rotary, check_sinusoids
 from refbn.oracle.checks.sampler import check_sampler
 from refbn.oracle.checks.softmax import check_softmax
-from refbn.oracle.kind import Case
-from refbn.oracle.loading import load
-from refbn.oracle.models.check import check_model
-from refbn.oracle.outcome import CheckFailed, Report
-from refbn.oracle.sdpa.assertion import assert_attention
-from refbn.oracle.sdpa.check import check_attention, check_packed_attention, check_paged_attention
-from refbn.oracle.sdpa.reference import attention, attention_with_lse
-from refbn.oracle.sdpa.serving import packed_attention, paged_attention
+from refbn.oracle.engine.kind import Case
+from refbn.oracle.engine.outcome import CheckFailed, Report
+from refbn.oracle.ports.check import check_model
+from refbn.oracle.user_code.adapters import from_jax, from_torch
+from refbn.oracle.user_code.loading import load
 from refbn.oracle.vectors import judge_vectors, write_vectors
 
 __all__ = [

@@ -15,9 +15,10 @@ from refbn.bayes.network import Network
 from refbn.bayes.rows import Rows
 from refbn.errors import require_count, require_type
 from refbn.nn.layer import Mask
-from refbn.oracle.choices import Picker
-from refbn.oracle.kind import Case
-from refbn.oracle.networks import (
+from refbn.oracle.attention.cases.masks import broadcast_shape, build_mask
+from refbn.oracle.attention.check import default_kind
+from refbn.oracle.attention.conventions import COMMON_OPTIONS, Settings
+from refbn.oracle.checks.networks import (
     Prompt,
     build_evidence,
     build_gaps,
@@ -26,10 +27,9 @@ from refbn.oracle.networks import (
     build_prompt,
     build_rows,
 )
-from refbn.oracle.precision import precision_of
-from refbn.oracle.sdpa.check import default_kind
-from refbn.oracle.sdpa.conventions import COMMON_OPTIONS, Settings
-from refbn.oracle.sdpa.masks import broadcast_shape, build_mask
+from refbn.oracle.engine.choices import Picker
+from refbn.oracle.engine.kind import Case
+from refbn.oracle.engine.precision import precision_of
 
 __all__ = [
     "Prompt",

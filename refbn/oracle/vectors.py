@@ -15,17 +15,17 @@ from refbn.formats.archives import load_document, read_array, require_version
 from refbn.formats.output import atomic_folder
 from refbn.formats.source import MEGABYTE, file_inside, read_source
 from refbn.nn.layer import Array
-from refbn.oracle.judging import Verdict, compare
-from refbn.oracle.kind import Case, Expected, Kind
-from refbn.oracle.models.vectors import judge_model_vectors, write_model_vectors
-from refbn.oracle.outcome import Report
-from refbn.oracle.precision import precision_of
-from refbn.oracle.runner import failure, generate_cases
-from refbn.oracle.sdpa.check import default_kind, results_kind
-from refbn.oracle.sdpa.conventions import COMMON_OPTIONS, Settings
-from refbn.oracle.sdpa.interfaces import BATCH
-from refbn.oracle.sdpa.meaning import gradient_names
-from refbn.oracle.tally import Tally
+from refbn.oracle.attention.check import default_kind, results_kind
+from refbn.oracle.attention.conventions import COMMON_OPTIONS, Settings
+from refbn.oracle.attention.interfaces import BATCH
+from refbn.oracle.attention.meaning import gradient_names
+from refbn.oracle.engine.judging import Verdict, compare
+from refbn.oracle.engine.kind import Case, Expected, Kind
+from refbn.oracle.engine.outcome import Report
+from refbn.oracle.engine.precision import precision_of
+from refbn.oracle.engine.runner import failure, generate_cases
+from refbn.oracle.engine.tally import Tally
+from refbn.oracle.ports.vectors import judge_model_vectors, write_model_vectors
 from refbn.pretrained import LanguageModel
 
 FORMAT = 1

@@ -5,7 +5,7 @@ import sys
 from tests.benchmarks.harness import report  # isort: skip
 
 from refbn import oracle
-from refbn.oracle.precision import DTYPES
+from refbn.oracle.engine.precision import DTYPES
 from tests.peers.honest_kernels import NAMES, honest_check
 
 SEEDS = range(20)

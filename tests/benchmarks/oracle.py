@@ -16,13 +16,13 @@ import numpy as np
 import torch
 
 from refbn import oracle
-from refbn.oracle.adapters import Adapter, prepared
-from refbn.oracle.calling import Subject, call
-from refbn.oracle.judging import judge_results
-from refbn.oracle.precision import precision_of
-from refbn.oracle.runner import generate_cases
-from refbn.oracle.sdpa.check import attention_kind
-from refbn.oracle.sdpa.interfaces import BATCH
+from refbn.oracle.attention.check import attention_kind
+from refbn.oracle.attention.interfaces import BATCH
+from refbn.oracle.engine.judging import judge_results
+from refbn.oracle.engine.precision import precision_of
+from refbn.oracle.engine.runner import generate_cases
+from refbn.oracle.user_code.adapters import Adapter, prepared
+from refbn.oracle.user_code.calling import Subject, call
 from tests.oracle.kernels import BUGS, tiled, to_bfloat16
 from tests.peers.honest_kernels import honest_kernel
 

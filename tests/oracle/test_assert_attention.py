@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from refbn import InputError, oracle
-from refbn.oracle.precision import precision_of
-from refbn.oracle.sdpa import assertion
+from refbn.oracle.attention import assertion
+from refbn.oracle.engine.precision import precision_of
 from tests.half_kernels.catalogue import build
 from tests.oracle.coarse import HABITS, coarse
 

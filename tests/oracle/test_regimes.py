@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from refbn import oracle
-from refbn.oracle.precision import precision_of
-from refbn.oracle.runner import generate_cases
-from refbn.oracle.sdpa.check import default_kind
-from refbn.oracle.sdpa.conventions import OPTIONS
+from refbn.oracle.attention.check import default_kind
+from refbn.oracle.attention.conventions import OPTIONS
+from refbn.oracle.engine.precision import precision_of
+from refbn.oracle.engine.runner import generate_cases
 from tests.oracle.kernels import tiled, to_bfloat16
 
 SMALL = {"large": False, "cases": 80}

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 
 from refbn import oracle
-from refbn.oracle.kind import Case, Expected, Rows
-from refbn.oracle.precision import precision_of
-from refbn.oracle.sdpa import expectation, pieces
-from refbn.oracle.sdpa.conventions import OPTIONS, Settings
+from refbn.oracle.attention.bounds import expectation, pieces
+from refbn.oracle.attention.conventions import OPTIONS, Settings
+from refbn.oracle.engine.kind import Case, Expected, Rows
+from refbn.oracle.engine.precision import precision_of
+from refbn.oracle.engine.typical import typical_test
 from refbn.oracle.strategies import attention_cases
-from refbn.oracle.typical import typical_test
 from tests.half_kernels.catalogue import BUGS
 from tests.oracle.coarse import HABITS, coarse
 from tests.oracle.half import FUSED, check_half

@@ -11,7 +11,7 @@ from pgmpy.sampling import BayesianModelSampling
 from torch.nn import functional as F
 
 from refbn import InputError, nn, oracle
-from refbn.oracle.precision import DTYPES
+from refbn.oracle.engine.precision import DTYPES
 from tests.peers.honest_kernels import honest_check, honest_kernel
 from tests.peers.pgmpy_bridge import as_frame, pgmpy_table
 

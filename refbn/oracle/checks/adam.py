@@ -7,13 +7,13 @@ import numpy as np
 
 from refbn import nn
 from refbn.nn.layer import Array
-from refbn.oracle.arrays import numbers
-from refbn.oracle.choices import Picker
-from refbn.oracle.kind import Case, Expected, Kind, Mistake, Results
-from refbn.oracle.outcome import Report
-from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, precision_of
-from refbn.oracle.runner import Run, run_check
+from refbn.oracle.engine.arrays import numbers
+from refbn.oracle.engine.choices import Picker
+from refbn.oracle.engine.kind import Case, Expected, Kind, Mistake, Results
+from refbn.oracle.engine.outcome import Report
+from refbn.oracle.engine.precision import SAFETY, precision_of
+from refbn.oracle.engine.runner import Run, run_check
+from refbn.oracle.user_code.parameters import keyword_for
 
 RESULTS = ("new parameter", "new mean", "new square")
 SPELLINGS = {

@@ -11,13 +11,13 @@ from refbn.bayes.graph import Graph
 from refbn.bayes.rows import MISSING, Rows, cell_index, configurations
 from refbn.errors import require_number
 from refbn.nn.layer import Array
-from refbn.oracle.choices import Picker
-from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake, Results
-from refbn.oracle.networks import build_graph, build_prompt, build_rows
-from refbn.oracle.outcome import Report
-from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, precision_of
-from refbn.oracle.runner import Run, run_check
+from refbn.oracle.checks.networks import build_graph, build_prompt, build_rows
+from refbn.oracle.engine.choices import Picker
+from refbn.oracle.engine.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake, Results
+from refbn.oracle.engine.outcome import Report
+from refbn.oracle.engine.precision import SAFETY, precision_of
+from refbn.oracle.engine.runner import Run, run_check
+from refbn.oracle.user_code.parameters import keyword_for
 
 Estimate: TypeAlias = Callable[[Case, str], Array]  # the table of one variable
 

@@ -13,15 +13,15 @@ from numpy.typing import ArrayLike
 from refbn.errors import InputError, require_count
 from refbn.nn.gradient_check import central_difference
 from refbn.nn.layer import Array
-from refbn.oracle.adapters import Adapter, is_jax_array, prepared
-from refbn.oracle.calling import OtherLibrary
-from refbn.oracle.choices import Picker, replay
-from refbn.oracle.kind import Case, Expected, Kind, Mistake
-from refbn.oracle.libraries import in_its_library
-from refbn.oracle.outcome import Report
-from refbn.oracle.parameters import keywords
-from refbn.oracle.precision import SAFETY, precision_of
-from refbn.oracle.runner import Run, run_check
+from refbn.oracle.engine.choices import Picker, replay
+from refbn.oracle.engine.kind import Case, Expected, Kind, Mistake
+from refbn.oracle.engine.outcome import Report
+from refbn.oracle.engine.precision import SAFETY, precision_of
+from refbn.oracle.engine.runner import Run, run_check
+from refbn.oracle.user_code.adapters import Adapter, is_jax_array, prepared
+from refbn.oracle.user_code.calling import OtherLibrary
+from refbn.oracle.user_code.libraries import in_its_library
+from refbn.oracle.user_code.parameters import keywords
 
 MOST_ENTRIES = 10_000  # each costs six calls of the function, in every case
 STEP = 1e-5

@@ -18,13 +18,13 @@ from refbn.bayes.tables import as_distribution
 from refbn.errors import require_number
 from refbn.nn.layer import Array
 from refbn.oracle.checks.estimators import PRIORS
-from refbn.oracle.choices import Picker
-from refbn.oracle.kind import Case, Expected, Kind, Mistake, Results
-from refbn.oracle.networks import build_evidence, build_gaps, build_graph, build_network
-from refbn.oracle.outcome import Report
-from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, Precision, precision_of
-from refbn.oracle.runner import Run, run_check
+from refbn.oracle.checks.networks import build_evidence, build_gaps, build_graph, build_network
+from refbn.oracle.engine.choices import Picker
+from refbn.oracle.engine.kind import Case, Expected, Kind, Mistake, Results
+from refbn.oracle.engine.outcome import Report
+from refbn.oracle.engine.precision import SAFETY, Precision, precision_of
+from refbn.oracle.engine.runner import Run, run_check
+from refbn.oracle.user_code.parameters import keyword_for
 
 Counts = Mapping[str, Array]
 

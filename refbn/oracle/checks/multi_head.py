@@ -8,15 +8,15 @@ import numpy as np
 
 from refbn import nn
 from refbn.nn.layer import Array
-from refbn.oracle.arrays import SHORT, length_regime, numbers
-from refbn.oracle.choices import Picker
-from refbn.oracle.kind import Case, Expected, Kind, Mistake
-from refbn.oracle.outcome import Report
-from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, precision_of
-from refbn.oracle.runner import Run, run_check
-from refbn.oracle.sdpa.bounds import forward_bounds
-from refbn.oracle.sdpa.steps import forward_steps
+from refbn.oracle.attention.bounds.steps import forward_steps
+from refbn.oracle.attention.bounds.worst_case import forward_bounds
+from refbn.oracle.engine.arrays import SHORT, length_regime, numbers
+from refbn.oracle.engine.choices import Picker
+from refbn.oracle.engine.kind import Case, Expected, Kind, Mistake
+from refbn.oracle.engine.outcome import Report
+from refbn.oracle.engine.precision import SAFETY, precision_of
+from refbn.oracle.engine.runner import Run, run_check
+from refbn.oracle.user_code.parameters import keyword_for
 
 WEIGHTS = ("wq", "wk", "wv", "wo")
 

@@ -10,13 +10,13 @@ from refbn import nn
 from refbn.errors import require_number
 from refbn.nn.arrays import unbroadcast
 from refbn.nn.layer import Array, Output
-from refbn.oracle.arrays import LAYOUTS, LENGTHS, length_regime, numbers, stored
-from refbn.oracle.choices import Picker
-from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
-from refbn.oracle.outcome import Report
-from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, Precision, precision_of
-from refbn.oracle.runner import Run, run_check
+from refbn.oracle.engine.arrays import LAYOUTS, LENGTHS, length_regime, numbers, stored
+from refbn.oracle.engine.choices import Picker
+from refbn.oracle.engine.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
+from refbn.oracle.engine.outcome import Report
+from refbn.oracle.engine.precision import SAFETY, Precision, precision_of
+from refbn.oracle.engine.runner import Run, run_check
+from refbn.oracle.user_code.parameters import keyword_for
 
 # As far from zero as a row of whole numbers can lie and still be told apart with room to spare.
 OFFSETS = {"float64": 10**9, "float32": 40_000, "float16": 100, "bfloat16": 20}

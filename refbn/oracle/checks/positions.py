@@ -9,13 +9,13 @@ import numpy as np
 from refbn import nn
 from refbn.nn.layer import Array
 from refbn.nn.positions import angles, rotate
-from refbn.oracle.arrays import LAYOUTS, SHORT, numbers, stored
-from refbn.oracle.choices import Picker
-from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
-from refbn.oracle.outcome import Report
-from refbn.oracle.parameters import keyword_for
-from refbn.oracle.precision import SAFETY, Precision, precision_of
-from refbn.oracle.runner import Run, run_check
+from refbn.oracle.engine.arrays import LAYOUTS, SHORT, numbers, stored
+from refbn.oracle.engine.choices import Picker
+from refbn.oracle.engine.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
+from refbn.oracle.engine.outcome import Report
+from refbn.oracle.engine.precision import SAFETY, Precision, precision_of
+from refbn.oracle.engine.runner import Run, run_check
+from refbn.oracle.user_code.parameters import keyword_for
 
 BASE = 10_000.0
 STARTS = (0, 0, 0, 1, 100, 255, 1000, 2047, 4090, 32_760, 100_000)

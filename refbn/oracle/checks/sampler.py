@@ -11,13 +11,13 @@ from refbn.bayes.network import Network
 from refbn.bayes.rows import cell_index
 from refbn.errors import require_count, require_number
 from refbn.nn.layer import Array
-from refbn.oracle.choices import SEEDS, Picker
-from refbn.oracle.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake, Results
-from refbn.oracle.networks import build_graph, build_network
-from refbn.oracle.outcome import Report
-from refbn.oracle.parameters import keywords
-from refbn.oracle.precision import precision_of
-from refbn.oracle.runner import Run, run_check
+from refbn.oracle.checks.networks import build_graph, build_network
+from refbn.oracle.engine.choices import SEEDS, Picker
+from refbn.oracle.engine.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake, Results
+from refbn.oracle.engine.outcome import Report
+from refbn.oracle.engine.precision import precision_of
+from refbn.oracle.engine.runner import Run, run_check
+from refbn.oracle.user_code.parameters import keywords
 
 CASES = 40
 

@@ -1,0 +1,1 @@
+"""How far rounding may move each result of attention: at worst, and typically."""

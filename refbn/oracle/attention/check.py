@@ -1,0 +1,164 @@
+"""The checks of attention: the pieces of this package, handed to the runner."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from refbn.errors import InputError
+from refbn.nn.layer import Array
+from refbn.oracle.attention.bounds.expectation import expect
+from refbn.oracle.attention.calls import as_called
+from refbn.oracle.attention.cases import building
+from refbn.oracle.attention.cases.plans import FIRST_SHAPES, planned_pairs
+from refbn.oracle.attention.conventions import UNSUPPORTED, Settings, other_settings, settings_for
+from refbn.oracle.attention.interfaces import BATCH, PACKED, PAGED, Interface
+from refbn.oracle.attention.mistakes import CAUSES, backward_mistakes, forward_mistakes, misreadings
+from refbn.oracle.attention.signature import read_signature
+from refbn.oracle.engine.choices import Picker
+from refbn.oracle.engine.kind import Case, Kind, Results
+from refbn.oracle.engine.outcome import Report
+from refbn.oracle.engine.precision import Precision, precision_of
+from refbn.oracle.engine.runner import Run, run_check
+
+
+def check_attention(
+    fn: Callable[..., Any],
+    *,
+    dtype: Any = "float32",
+    preset: str | None = None,
+    accumulator: Any = None,
+    **settings: Any,
+) -> Report:
+    """Check fn(q, k, v, **options), and raise AssertionError with a diagnosis if it is wrong.
+
+    It exercises the options that the signature names: mask, bias, causal, scale, window, softcap
+    and sinks. Gradients are checked too if fn returns (out, backward), or if backward= is given.
+    docs/oracle.md lists the presets and settings.
+    """
+    return _check(BATCH, fn, dtype, accumulator, {"preset": preset, **settings})
+
+
+def check_packed_attention(
+    fn: Callable[..., Any], *, dtype: Any = "float32", accumulator: Any = None, **settings: Any
+) -> Report:
+    """Check fn(q, k, v, cu_seqlens_q, cu_seqlens_k, **options) against `packed_attention`.
+
+    The settings are those of check_attention. max_seqlen_q and max_seqlen_k are given if named.
+    """
+    return _check(PACKED, fn, dtype, accumulator, settings)
+
+
+def check_paged_attention(
+    fn: Callable[..., Any], *, dtype: Any = "float32", accumulator: Any = None, **settings: Any
+) -> Report:
+    """Check fn(q, k_pages, v_pages, page_table, lengths, **options) against `paged_attention`.
+
+    The settings are those of check_attention, with page_layout and page_sizes.
+    """
+    return _check(PAGED, fn, dtype, accumulator, settings)
+
+
+def _check(
+    interface: Interface, fn: Any, dtype: Any, accumulator: Any, given: dict[str, Any]
+) -> Report:
+    run: Any = {key: given.pop(key) for key in Run.__annotations__ if key in given}
+    precision = precision_of(dtype, accumulator)
+    if not interface.gradients and (run.get("backward") or run.get("gradients")):
+        raise InputError(f"check_{interface.name} checks the forward pass alone")
+    kind = attention_kind(interface, fn, precision, given)
+    return run_check(kind, fn, run, dtype=precision.name, accumulator=accumulator, **given)
+
+
+def attention_kind(
+    interface: Interface, fn: Any, precision: Precision, given: Mapping[str, Any]
+) -> Kind:
+    """`given` holds the user's preset and settings."""
+    settings = settings_for(given, interface.defaults)
+    if interface.ragged and settings.empty_rows == "mean":
+        raise InputError("empty_rows='mean' has no meaning for sequences of unequal lengths")
+    signature = read_signature(fn, interface, settings, given.get("preset"))
+    # A flag in the signature says what the function can do, unless a setting says otherwise.
+    implied: Any = dict.fromkeys(signature.flags.keys() - given.keys(), True)
+    settings, names = replace(settings, **implied), signature.names
+    if "mask" in names and names["mask"] == names.get("bias"):  # one parameter holds one of them
+        settings = replace(settings, exclusive=[*settings.exclusive, ("mask", "bias")])
+    offered = [option for option in names if option not in settings.fixed]
+
+    def build(pick: Picker) -> Case | None:
+        case = building.build(
+            pick, precision, settings, offered, signature.always, interface.ragged
+        )
+        return case and as_called(pick, case, interface, settings, signature)
+
+    def variants(raised: bool) -> Iterator[tuple[str, Kind]]:
+        for name, value in other_settings(settings, given, raised):
+            try:
+                variant = attention_kind(interface, fn, precision, {**given, name: value})
+            except InputError:
+                continue
+            yield f"{name}={value!r}", variant
+
+    return replace(
+        results_kind(interface, precision, settings),
+        build=build,
+        cases=400,
+        first_shapes=FIRST_SHAPES,
+        notes=(*signature.notes, *_on_request(settings, offered)),
+        pairs=planned_pairs(offered, settings),
+        misreadings=misreadings(interface, settings),
+        causes=CAUSES,
+        variants=variants,
+    )
+
+
+def results_kind(interface: Interface, precision: Precision, settings: Settings) -> Kind:
+    """All that it takes to judge results and explain them, but not to make cases."""
+
+    def collect(case: Case, returned: Any) -> Results:
+        if not settings.lse:
+            return {"out": returned}
+        if not isinstance(returned, tuple | list) or len(returned) < 2:
+            raise ValueError("with lse=True it must return (out, lse)")
+        return {"out": returned[0], "lse": returned[1]}
+
+    def arrange(case: Case, name: str, array: Array) -> Array:
+        return interface.arrange(case.meaning or case, name, array, settings)
+
+    return Kind(
+        interface.name,
+        precision,
+        build=lambda pick: None,
+        expect=partial(expect, precision=precision, settings=settings),
+        mistakes=forward_mistakes(precision, settings),
+        backward_mistakes=backward_mistakes(),
+        collect=collect,
+        arrange=arrange,
+        outputs=2 if settings.lse else 1,
+        asked=("lse",) * settings.lse,
+        summarise=building.summarise,
+    )
+
+
+def default_kind(precision: Precision, given: Mapping[str, Any]) -> Kind:
+    """The check of a function that takes every option under refbn's own name for it."""
+
+    def every_option(q: Array, k: Array, v: Array, **options: Any) -> None: ...
+
+    return attention_kind(BATCH, every_option, precision, {"large": False, **given})
+
+
+def _on_request(settings: Settings, offered: list[str]) -> tuple[str, ...]:
+    idle = {
+        "grouped key heads (grouped=True)": not settings.grouped and "H" in settings.layout,
+        "a returned log-sum-exp (lse=True)": not settings.lse,
+        "a window open on one side (open_window=)": (
+            "window" in offered and settings.open_window == UNSUPPORTED
+        ),
+        "NaN in hidden keys (hidden_nan=True)": (
+            not settings.hidden_nan and bool({"mask", "causal", "window"} & set(offered))
+        ),
+        "large sizes (large=True)": not settings.large,
+    }
+    listed = ", ".join(name for name, left_out in idle.items() if left_out)
+    return (f"Exercised only on request: {listed}.",) if listed else ()

@@ -1,0 +1,113 @@
+"""The three ways that a kernel takes its sequences: as a batch, packed end to end, or in pages.
+
+Each turns a case's batch into the kernel's own inputs, and our results into the kernel's layout.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from refbn.nn.layer import Array
+from refbn.oracle.attention.conventions import OPTIONS, Settings
+from refbn.oracle.attention.meaning import empty_rows, sizes, unmasked
+from refbn.oracle.engine.choices import Picker
+from refbn.oracle.engine.kind import Case
+
+PAGE_SIZES = (1, 2, 8, 16, 16, 16, 32, 48, 64, 256)
+UNMASKED = tuple(option for option in OPTIONS if option not in ("mask", "bias"))
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str  # the public function is check_<name>
+    inputs: tuple[str, ...]
+    # The inputs by name, with any keywords in `extras`.
+    call: Callable[[Picker, Case, Settings], dict[str, Any]]
+    arrange: Callable[[Case, str, Array, Settings], Array]
+    options: tuple[str, ...] = OPTIONS
+    extras: tuple[str, ...] = ()  # keywords that are given if the function names them
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of settings
+    ragged: str | None = None  # what differs in length within a batch: "keys" or "both"
+    gradients: bool = True
+
+
+def _with_hidden_nan(pick: Picker, case: Case, settings: Settings) -> dict[str, Array]:
+    """The inputs, at times with NaN in the keys and values that no query may see."""
+    mask = unmasked(case) if settings.hidden_nan else None
+    if settings.empty_rows == "mean" and empty_rows(case).any():  # such a row reads every value
+        mask = None
+    if mask is None or pick("hidden keys", ("plain", "NaN")) == "plain":
+        return case.inputs
+    by_key_head = (*case["k"].shape[:2], -1, sizes(case)[3])
+    seen: Array = np.any(np.broadcast_to(mask, sizes(case)).reshape(by_key_head), axis=2)
+    return case.inputs | {x: np.where(seen[..., None], case[x], np.nan) for x in "kv"}
+
+
+def _batch_call(pick: Picker, case: Case, settings: Settings) -> dict[str, Any]:
+    inputs = _with_hidden_nan(pick, case, settings)
+    return {name: settings.arrange(name, array) for name, array in inputs.items()}
+
+
+def _batch_arrange(case: Case, name: str, array: Array, settings: Settings) -> Array:
+    return settings.arrange(name, array)
+
+
+def _packed_call(pick: Picker, case: Case, settings: Settings) -> dict[str, Any]:
+    inputs = _with_hidden_nan(pick, case, settings)
+    called: dict[str, Any] = {x: _packed_arrange(case, x, a, settings) for x, a in inputs.items()}
+    for x, lengths in zip("qk", zip(*case["lengths"], strict=True), strict=True):
+        called[f"cu_seqlens_{x}"] = np.cumsum([0, *lengths], dtype=np.int32)
+        called[f"max_seqlen_{x}"] = max(lengths)
+    return called
+
+
+def _packed_arrange(case: Case, name: str, array: Array, settings: Settings) -> Array:
+    if name in ("sinks", "dsinks"):
+        return array
+    side = 1 if name in ("k", "v", "dk", "dv") else 0
+    sequences = [array[b, :, : pair[side]] for b, pair in enumerate(case["lengths"])]
+    return settings.arrange(name, np.concatenate(sequences, axis=1)[None])
+
+
+def _paged_call(pick: Picker, case: Case, settings: Settings) -> dict[str, Any]:
+    """Pages are dealt out at random, and every slot that is left over holds rubbish."""
+    size = pick("page size", sorted(settings.page_sizes or PAGE_SIZES))
+    rubbish = pick("unused slots", ("small", "large", *["NaN"] * settings.hidden_nan))
+    lengths, rng = [s for _, s in case["lengths"]], pick.rng("pages")
+    most = -(-max(lengths) // size) + 1  # so that every row of the table has an unused entry
+    table = rng.permutation(len(lengths) * most).reshape(-1, most).astype(np.int32)
+    called = {"q": settings.arrange("q", case["q"])}
+    for x in "kv":
+        heads, width = case[x].shape[1::2]
+        fill = {"small": 7, "large": 2**14, "NaN": np.nan}[rubbish]
+        pages = np.full((table.size, size, heads, width), fill, dtype=case[x].dtype)
+        for b, length in enumerate(lengths):
+            page, slot = np.divmod(np.arange(length), size)
+            pages[table[b, page], slot] = case[x][b, :, :length].swapaxes(0, 1)
+        called[f"{x}_pages"] = pages.transpose(["PLHD".index(a) for a in settings.page_layout])
+    return called | {"page_table": table, "lengths": np.array(lengths, dtype=np.int32)}
+
+
+BATCH = Interface("attention", ("q", "k", "v"), _batch_call, _batch_arrange)
+PACKED = Interface(
+    "packed_attention",
+    ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
+    _packed_call,
+    _packed_arrange,
+    options=UNMASKED,
+    extras=("max_seqlen_q", "max_seqlen_k"),
+    defaults={"layout": "LHD"},
+    ragged="both",
+)
+PAGED = Interface(
+    "paged_attention",
+    ("q", "k_pages", "v_pages", "page_table", "lengths"),
+    _paged_call,
+    _batch_arrange,
+    options=UNMASKED,
+    defaults={"align": "bottom-right", "hidden_nan": True},
+    ragged="keys",
+    gradients=False,
+)

@@ -1,0 +1,124 @@
+"""The answers for packed sequences and for a paged cache: plain attention, a sequence at a time."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from refbn.errors import InputError
+from refbn.nn.layer import Array, Output
+from refbn.nn.masks import Align
+from refbn.oracle.attention.reference import attention
+
+
+def packed_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    **options: Any,
+) -> Output[tuple[Array, ...]]:
+    """Sequences laid end to end with no padding, each attending within itself.
+
+    q (queries, H, K), k (keys, G, K), v (keys, G, V) -> (queries, H, V). Sequence i has the queries
+    from cu_seqlens_q[i] up to cu_seqlens_q[i + 1], and likewise its keys. The options are those of
+    `attention`, but for mask and bias. backward gives (dq, dk, dv), and d_sinks if there are sinks.
+    """
+    q, k, v = _arrays(3, "(tokens, heads, width)", q=q, k=k, v=v)
+    _refuse_masks(options)
+    queries, keys = _spans("cu_seqlens_q", cu_seqlens_q, q), _spans("cu_seqlens_k", cu_seqlens_k, k)
+    if len(queries) != len(keys) or len(k) != len(v):
+        raise InputError("cu_seqlens_q and cu_seqlens_k must be as long, and so must k and v")
+    sequences = [
+        attention(_heads_first(q[own]), _heads_first(k[seen]), _heads_first(v[seen]), **options)
+        for own, seen in zip(queries, keys, strict=True)
+    ]
+    out = _end_to_end([each for each, _ in sequences])
+
+    def backward(d_out: ArrayLike) -> tuple[Array, ...]:
+        if (d_out := np.asarray(d_out)).shape != out.shape:
+            raise InputError(f"d_out must have shape {out.shape}, not {d_out.shape}")
+        pairs = zip(sequences, queries, strict=True)
+        gradients = [back(_heads_first(d_out[own])) for (_, back), own in pairs]
+        dq, dk, dv, *shared = zip(*gradients, strict=True)
+        return *map(_end_to_end, (dq, dk, dv)), *(np.sum(each, axis=0) for each in shared)
+
+    return out, backward
+
+
+def paged_attention(
+    q: ArrayLike,
+    k_pages: ArrayLike,
+    v_pages: ArrayLike,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    align: Align = "bottom-right",
+    **options: Any,
+) -> Array:
+    """Attention to a cache kept in pages, in any order. The queries are a sequence's last tokens.
+
+    q (B, H, T, K), k_pages (pages, page size, G, K), v_pages (pages, page size, G, V), page_table
+    (B, most pages), lengths (B,) -> (B, H, T, V). Key j of sequence b, for j < lengths[b], is in
+    slot j % size of page page_table[b, j // size]. No other slot, or entry of the table, is read.
+    """
+    (q,) = _arrays(4, "(batch, heads, queries, width)", q=q)
+    caches = _arrays(4, "(pages, page size, heads, width)", k_pages=k_pages, v_pages=v_pages)
+    _refuse_masks(options)
+    table, lengths = _whole("page_table", page_table, 2), _whole("lengths", lengths, 1)
+    n_pages, size = caches[0].shape[:2]
+    if not len(q) == len(table) == len(lengths) or caches[1].shape[:2] != (n_pages, size):
+        raise InputError("q, page_table and lengths must share a batch, and the caches their pages")
+    out = np.zeros((*q.shape[:3], caches[1].shape[3]))
+    for b, length in enumerate(lengths):
+        if not 0 <= length <= table.shape[1] * size:
+            raise InputError(
+                f"lengths[{b}] is {length}, but its pages hold {table.shape[1] * size}"
+            )
+        position = np.arange(length)
+        page, slot = table[b, position // size], position % size
+        if ((page < 0) | (page >= n_pages)).any():
+            raise InputError(f"page_table[{b}] names a page outside the {n_pages} that there are")
+        k, v = (_heads_first(cache[page, slot]) for cache in caches)
+        out[b : b + 1], _ = attention(q[b : b + 1], k, v, align=align, **options)
+    return out
+
+
+def _heads_first(sequence: Array) -> Array:
+    """(tokens, heads, width) -> (1, heads, tokens, width)"""
+    return sequence.swapaxes(0, 1)[None]
+
+
+def _end_to_end(sequences: Any) -> Array:
+    """Each (1, heads, tokens, width) -> (all tokens, heads, width)"""
+    return np.concatenate([sequence[0].swapaxes(0, 1) for sequence in sequences])
+
+
+def _spans(name: str, cumulative: ArrayLike, tokens: Array) -> list[slice]:
+    ends = _whole(name, cumulative, 1).tolist()
+    if len(ends) < 2 or ends[0] != 0 or ends[-1] != len(tokens) or ends != sorted(ends):
+        raise InputError(f"{name} must rise from 0 to the number of tokens, {len(tokens)}")
+    return [slice(start, end) for start, end in pairwise(ends)]
+
+
+def _arrays(n_axes: int, axes: str, **named: ArrayLike) -> list[Array]:
+    for name, array in named.items():
+        if np.ndim(array) != n_axes:
+            raise InputError(f"{name} must be {axes}, not {np.shape(array)}")
+    return [np.asarray(array) for array in named.values()]
+
+
+def _whole(name: str, values: ArrayLike, n_axes: int) -> Array:
+    array = np.asarray(values)
+    if array.dtype.kind not in "iu" or array.ndim != n_axes:
+        raise InputError(f"{name} must be a {n_axes}-D array of whole numbers")
+    return array
+
+
+def _refuse_masks(options: dict[str, Any]) -> None:
+    if options.get("mask") is not None or options.get("bias") is not None:
+        raise InputError("sequences of unequal lengths have no one shape for a mask or bias")

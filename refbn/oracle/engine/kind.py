@@ -1,0 +1,143 @@
+"""What a check has to supply. The runner does the rest; see checks/softmax.py for a short one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from refbn.nn.layer import Array
+from refbn.oracle.engine.choices import Picker, Recipe
+from refbn.oracle.engine.precision import Precision
+
+DEVIATIONS = 5.0  # that chance may add to an error of typical size; see typical.py
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One call: fn(*inputs.values(), **options)."""
+
+    inputs: dict[str, Any]
+    options: dict[str, Any] = field(default_factory=dict)
+    d_out: Array | None = None  # the upstream gradient, if gradients can be checked
+    gradients: tuple[str, ...] = ()  # the names of what backward returns, in order
+    regimes: tuple[str, ...] = ()  # what the case exercises, for the report
+    meaning: Case | None = field(default=None, repr=False)  # the same call in refbn's conventions
+    d_lse: Array | None = None  # the upstream gradient of a returned log-sum-exp
+    # Calls that are made before this one, and between it and its backward pass, to disturb it.
+    earlier: Case | None = field(default=None, repr=False)
+    later: Case | None = field(default=None, repr=False)
+
+    def __getitem__(self, name: str) -> Any:
+        """An input or option, or None if the call leaves it out."""
+        return self.inputs.get(name, self.options.get(name))
+
+    def arrays(self) -> dict[str, Array]:
+        """Every array that the function or its backward pass is given."""
+        given = {**self.inputs, **self.options, "d_out": self.d_out, "d_lse": self.d_lse}
+        return {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
+
+    def but(self, **changes: Any) -> Case:
+        """A copy with some inputs or options changed."""
+        inputs = {name: changes.pop(name, value) for name, value in self.inputs.items()}
+        return replace(self, inputs=inputs, options={**self.options, **changes})
+
+    def exact(self) -> Case:
+        """What a reference works from: refbn's conventions, and private copies in float64."""
+
+        def widen(value: Any) -> Any:
+            if isinstance(value, np.ndarray):
+                return value.astype(np.float64 if value.dtype.kind == "f" else value.dtype)
+            return value
+
+        own = self.meaning or self
+        values = {name: widen(value) for name, value in {**own.inputs, **own.options}.items()}
+        return replace(own.but(**values), d_out=widen(own.d_out), d_lse=widen(own.d_lse))
+
+
+class Rows(NamedTuple):
+    """How a result divides into rows, whatever the layout that it comes in."""
+
+    number: Array  # of each row, counted through `axes`; it broadcasts to the result
+    axes: Mapping[str, int]  # such as {"head": 2, "query": 129}
+    independent: int  # at most so many rows along the last axis have independent errors
+
+    @property
+    def along(self) -> tuple[int, ...]:
+        """The axes of the result that a row lies along."""
+        return tuple(axis for axis, size in enumerate(self.number.shape) if size == 1)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A right result, and the errors that rounding may leave in each of its elements."""
+
+    value: Array
+    bound: Array  # proven, on |result - value|; infinite where anything goes
+    typical: Array | None = None  # the root-mean-square error; infinite where it is not known
+    systematic: Array | None = None  # the part of the error that may lean one way in every row
+    rows: Rows | None = None
+
+    def arranged(self, arrange: Callable[[Array], Array]) -> Expected:
+        arrays = self.value, self.bound, self.typical, self.systematic
+        value, bound, typical, systematic = (x if x is None else arrange(x) for x in arrays)
+        rows = self.rows and Rows(arrange(self.rows.number), self.rows.axes, self.rows.independent)
+        return Expected(np.asarray(value), np.asarray(bound), typical, systematic, rows)
+
+    @cached_property
+    def tolerance(self) -> Array:
+        """The error of each element that, all along one row, would fail one of the two tests."""
+        if self.typical is None:
+            return self.bound
+        return np.asarray(np.minimum(self.bound, (1 + DEVIATIONS) * self.typical))
+
+    @cached_property
+    def is_zero(self) -> bool:
+        """The right answer is nothing, so a function that computes nothing would give it."""
+        size = abs(self.value)
+        return bool(size.max(initial=0) <= 1e-6 and (size <= 1e-6 * self.tolerance).all())
+
+
+Results: TypeAlias = Mapping[str, Array]
+
+# What a faulty implementation would return for an exact case, or None if the fault cannot show.
+# A bare array stands for {"out": array}. NaN predicts a result that is not finite.
+Mistake: TypeAlias = Callable[[Case], Results | Array | None]
+UNPREDICTABLE = np.inf  # in a mistake's prediction: a wrong value, but no telling which
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str  # the public function is check_<name>
+    precision: Precision
+    build: Callable[[Picker], Case | None]  # None for a case that the settings rule out
+    expect: Callable[[Case, bool], Mapping[str, Expected]]  # of an exact case; True: gradients too
+    mistakes: Mapping[str, Mistake]
+    # The returned value as named arrays, and a named array of ours in the function's own layout.
+    collect: Callable[[Case, Any], Results] = lambda case, returned: {"out": returned}
+    arrange: Callable[[Case, str, Array], Array] = lambda case, name, array: array
+    outputs: int = 1  # how many of the returned values take an upstream gradient
+    cases: int = 200
+    first_shapes: tuple[Recipe, ...] = ()  # for code that compiles for each shape
+
+    # For the report.
+    notes: tuple[str, ...] = ()  # what a pass does not cover
+    asked: tuple[str, ...] = ()  # results that the user asked for by a setting
+    pairs: tuple[tuple[str, str], ...] = ()  # regimes that the cases are planned to bring together
+
+    # For a failure.
+    follow_up_cases: int = 30  # to tell apart the mistakes that fit it
+    # Where no model can give the wrong numbers, as of a sampler, their place may suggest a name.
+    guesses: bool = False
+    summarise: Callable[[Case], str] = lambda case: ""  # its sizes and options, in words
+    # If given, these alone are tried for a wrong gradient: at large sizes each model is dear.
+    backward_mistakes: Mapping[str, Mistake] = field(default_factory=dict)
+    # Mistakes that depend on how arrays lie in memory, which get the call and not its meaning.
+    misreadings: Mapping[str, Mistake] = field(default_factory=dict)
+    # For a choice that cannot change the right answer: the mistake, if the failure needs it.
+    causes: Mapping[str, str] = field(default_factory=dict)
+    # The same check under one more setting, each. True: the function raised, so add restrictions.
+    variants: Callable[[bool], Iterable[tuple[str, Kind]]] = lambda raised: ()

@@ -1,0 +1,169 @@
+"""The mechanism of every check: generate cases, judge them, then shrink and explain a failure."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias, TypedDict
+
+from refbn.errors import InputError, nearest, require_count
+from refbn.oracle.engine.choices import Picker, Recipe, generate_choices, replay, with_current_names
+from refbn.oracle.engine.diagnosis import diagnose
+from refbn.oracle.engine.display import describe_call, describe_extent
+from refbn.oracle.engine.investigation import (
+    Outcome,
+    Trial,
+    cause_by_experiment,
+    investigate,
+    settings_that_pass,
+)
+from refbn.oracle.engine.judging import TYPICAL, Verdict, judge
+from refbn.oracle.engine.kind import Case, Kind
+from refbn.oracle.engine.outcome import CheckFailed, Report
+from refbn.oracle.engine.tally import Tally
+from refbn.oracle.user_code.adapters import Adapter, prepared
+from refbn.oracle.user_code.calling import OtherLibrary, Subject, input_gradients
+from refbn.oracle.user_code.libraries import in_its_library
+from refbn.oracle.user_code.loading import replay_code, unwrapped
+from refbn.progress import Progress, steps
+from refbn.randomness import generator
+
+Build: TypeAlias = Callable[[Picker], Case | None]
+Cases: TypeAlias = Iterator[tuple[Picker, Case]]
+
+FOR_JAX: "Run" = {"cases": 76, "cases_per_shape": 25}  # it takes seconds to compile for a shape
+TO_CHECK_GRADIENTS = (
+    "Return (out, backward), give backward=, or leave autograd on. If the cases were inconclusive, "
+    "allow more cases or shorter lengths, or check a wider dtype."
+)
+
+
+class Run(TypedDict, total=False):
+    """The keywords that every check takes."""
+
+    cases: int
+    cases_per_shape: int
+    seed: int
+    skip: Callable[[Case], bool] | None
+    backward: Callable[..., Any] | None
+    gradients: bool
+    replay: Mapping[str, Any] | None
+    progress: Progress | None
+
+
+def run_check(kind: Kind, function: Any, run: Run, **settings: Any) -> Report:
+    """`settings` are the check's own keywords, for the replay to repeat."""
+    for name in run.keys() - Run.__annotations__.keys():
+        hint = nearest(name, [*settings, *Run.__annotations__])
+        raise InputError(f"check_{kind.name} has no setting {name!r}; {hint}")
+    require_count("seed", run.get("seed", 0))
+    for name in run.keys() & {"cases", "cases_per_shape"}:
+        require_count(name, run.get(name), least=1)
+    repeated = {key: value for key, value in run.items() if key in ("backward", "gradients")}
+
+    def code(recipe: Recipe) -> str:
+        return replay_code(kind.name, function, {**settings, **repeated, "replay": recipe})
+
+    return in_its_library(function, partial(_run, kind, run, code))
+
+
+def _run(
+    kind: Kind, run: Run, code: Callable[[Recipe], str], function: Any, tentative: bool
+) -> Report:
+    """Check the user's function, or an adapter for it."""
+    notes = []
+    if isinstance(function, Adapter):
+        notes.append(f"It ran in {function.library} on {function.device}.")
+        run = FOR_JAX | run if function.library == "jax" else run
+    seed, skip, per_shape = run.get("seed", 0), run.get("skip"), run.get("cases_per_shape", 1)
+    if per_shape > 1:
+        notes.append(f"Each shape served up to {per_shape} cases; see cases_per_shape.")
+
+    def build(picker: Picker) -> Case | None:
+        case = kind.build(picker)
+        return None if case is None or (skip and skip(case)) else case
+
+    def cases() -> Cases:
+        recipe = run.get("replay")
+        if recipe is not None:
+            return _again(build, recipe)
+        return generate_cases(build, seed, per_shape, kind.first_shapes)
+
+    _, first = next(cases())
+    subject, tally = _subject(kind, function, tentative, run, first), Tally(kind)
+    counter = steps(range(run.get("cases", kind.cases)), run.get("progress"))
+    for _, (picker, case) in zip(counter, cases(), strict=False):
+        verdict = judge(kind, subject, case)
+        subject = replace(subject, tentative=subject.tentative and verdict.declined)
+        if verdict.failed:
+            trial = Trial(kind, subject, skip, seed, per_shape)
+            raise _explained(trial, Outcome(picker, verdict), code)
+        tally.add(verdict)
+    if subject.tentative:
+        raise OtherLibrary(fault=None)
+    tally.require_some()
+    wants_gradients = run.get("gradients", run.get("backward") is not None)
+    asked = [*kind.asked, *(input_gradients(first) if wants_gradients else ())]
+    tally.require(() if run.get("replay") is not None else asked, first, TO_CHECK_GRADIENTS)
+    return tally.report(*notes)
+
+
+def _explained(trial: Trial, first: Outcome, code: Callable[[Recipe], str]) -> CheckFailed:
+    smallest, others = investigate(trial, first)
+    recipe, verdict = smallest.picker.recipe(), smallest.verdict
+    found = failure(trial.kind, verdict, others, code(recipe))
+    if verdict.wrong and (cause := cause_by_experiment(trial, smallest)):
+        found.mistake, found.advice = cause, f"Likely mistake: {cause}."
+    # A mistake that may be a convention names its setting. Any other is a bug under all settings.
+    if first.verdict.test != TYPICAL and "=" in (found.mistake or "="):
+        hint = settings_that_pass(trial, [recipe, first.picker.recipe()], verdict.wrong is None)
+        found.advice = "\n".join(filter(None, [found.advice, hint]))
+    return found
+
+
+def failure(kind: Kind, verdict: Verdict, others: Sequence[Verdict], code: str) -> CheckFailed:
+    mistake, advice = diagnose(kind, verdict, others)
+    return CheckFailed(
+        kind=kind.name,
+        dtype=kind.precision.name,
+        fault=str(verdict.fault),
+        call=describe_call(verdict),
+        mistake=mistake,
+        advice=" ".join([advice, *verdict.notes]).strip(),
+        replay=code,
+        case=verdict.case,
+        test=verdict.test,
+        where=describe_extent(verdict, kind.summarise(verdict.case), smallest=bool(code)),
+    )
+
+
+def generate_cases(
+    build: Build, seed: int, per_shape: int = 1, first_shapes: Sequence[Recipe] = ()
+) -> Cases:
+    ruled_out = 0
+    for picker in generate_choices(generator(seed), None, per_shape, first_shapes):
+        picker.ruled_out = (case := build(picker)) is None
+        if case is not None:
+            ruled_out = 0
+            yield picker, case
+        elif (ruled_out := ruled_out + 1) == 1000:
+            raise InputError("the settings or `skip` ruled out 1,000 cases in a row")
+
+
+def _again(build: Build, recipe: Recipe) -> Cases:
+    recipe = with_current_names(recipe)
+    case = build(picker := replay(recipe))
+    if case is None or any(picker.made.get(name) != value for name, value in recipe.items()):
+        raise InputError("this replay does not fit the function's signature or the settings")
+    yield picker, case
+
+
+def _subject(kind: Kind, function: Any, tentative: bool, run: Run, case: Case) -> Subject:
+    backward = unwrapped(run.get("backward"))
+    gradients = run.get("gradients", True)
+    if isinstance(function, Adapter):
+        autograd = gradients and backward is None and case.d_out is not None
+        function = prepared(function, kind.precision.name, autograd, kind.outputs)
+        if backward is not None:
+            own = getattr(backward, "function", backward)
+            backward = replace(function, function=own, out_dtypes=set())
+    return Subject(function, backward, gradients, tentative)

@@ -1,0 +1,102 @@
+"""The typical-error test: is a result much further off than rounding usually leaves it?
+
+A proven bound must let every rounding err the same way. They seldom do, so in half precision the
+bound can be as large as the value. This test is statistical instead. See docs/rounding.md.
+
+Let z be the error and x the right value, both over the typical error. The root mean square of z
+over m independent rows is at most 1 + DEVIATIONS / sqrt(m). And z has next to no slope against x.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from refbn.nn.layer import Array
+from refbn.oracle.engine.kind import DEVIATIONS, Expected, Rows
+
+TILES = (1, 8, 64, 512)  # rows that are judged together, beside the whole result
+
+
+class Finding(NamedTuple):
+    share: float  # the worst statistic over its limit: above 1 fails
+    fault: str  # that statistic in words
+    wrong_rows: Array  # the numbers of the rows in the smallest tiles that fail
+    limit: float  # on the error of a tile of eight rows, in typical errors
+
+
+class Tiles(NamedTuple):
+    """Two statistics for each tile of rows, and their limits."""
+
+    size: int
+    n_rows: Array
+    rms: Array
+    rms_limit: Array
+    slope: Array
+    slope_limit: Array
+
+    def shares(self) -> Array:
+        return np.array([self.rms / self.rms_limit, abs(self.slope) / self.slope_limit])
+
+
+def typical_test(name: str, got: Array, expected: Expected) -> Finding | None:
+    """None if no element has a typical error."""
+    typical, systematic, rows = expected.typical, expected.systematic, expected.rows
+    if typical is None or systematic is None or rows is None:
+        return None
+    if not (known := np.isfinite(typical)).any():
+        return None
+
+    def row_sums(terms: Array) -> Array:
+        return np.bincount(rows.number.ravel(), np.where(known, terms, 0).sum(rows.along).ravel())
+
+    z, x = (got - expected.value) / typical, expected.value / typical
+    sums = np.array([*map(row_sums, (known, z * z, z * x, x * x, abs(x) * systematic / typical))])
+    # Rows that repeat one another, as in a tiled batch, have the same errors too.
+    checksums = row_sums(expected.value)[sums[0] > 0].astype(np.float32)
+    distinct = len(np.unique(checksums)) / len(checksums)
+
+    n_rows = sums.shape[1]
+    tilings = [_tiles(sums, size, rows, distinct) for size in TILES if size < n_rows]
+    tilings.append(_tiles(sums, n_rows, rows, distinct))
+    worst = max(tilings, key=lambda tiles: tiles.shares().max())
+    finest = next((tiles for tiles in tilings if tiles.shares().max() > 1), worst)
+    wrong = (finest.shares().max(axis=0) > 1).repeat(finest.size)[:n_rows]
+    limit = float(np.median(tilings[min(1, len(tilings) - 1)].rms_limit))
+    share = float(worst.shares().max())
+    return Finding(share, _in_words(name, worst), np.flatnonzero(wrong), limit)
+
+
+def _tiles(sums: Array, size: int, rows: Rows, distinct: float) -> Tiles:
+    """From each row's count and sums of z z, z x, x x and the systematic part of z x."""
+    starts = np.arange(0, sums.shape[1], size)
+    n_rows = np.add.reduceat(sums[0] > 0, starts)
+    count, zz, zx, xx, systematic = np.add.reduceat(sums, starts, axis=1)
+    count, xx = np.maximum(count, 1), np.maximum(xx, 1e-100)
+    heads = np.ceil(n_rows / list(rows.axes.values())[-1])
+    independent = np.minimum(n_rows, heads * rows.independent) * distinct
+    chance = DEVIATIONS / np.sqrt(np.maximum(independent, 1))
+
+    slope, allowed, noise = zx / xx, systematic / xx, np.sqrt(count / xx)
+    # The last term: what is as small as its own error may be rounded to zero, as by underflow.
+    slope_limit = allowed + chance * noise + 3 * noise**2
+    # As much of the slope as rounding explains is not counted a second time.
+    explained = np.clip(slope, -allowed, allowed)
+    rest = np.maximum(zz - 2 * explained * zx + explained**2 * xx, 0)
+    return Tiles(size, n_rows, np.sqrt(rest / count), 1 + chance, slope, slope_limit)
+
+
+def _in_words(name: str, tiles: Tiles) -> str:
+    shares = tiles.shares()
+    by_slope, at = np.unravel_index(shares.argmax(), shares.shape)
+    part = "a row" if tiles.n_rows[at] == 1 else f"a tile of {tiles.n_rows[at]} rows"
+    part = name if len(tiles.n_rows) == 1 else f"{part} of {name}"
+    if by_slope:
+        return (
+            f"{part} is on average {100 * abs(tiles.slope[at]):.3g}% too "
+            f"{'large' if tiles.slope[at] > 0 else 'small'}, where rounding explains "
+            f"{100 * tiles.slope_limit[at]:.2g}%"
+        )
+    return (
+        f"the error of {part} is {tiles.rms[at]:.3g} times the typical error of rounding, where "
+        f"{tiles.rms_limit[at]:.3g} times is the limit"
+    )

@@ -1,1 +1,0 @@
-"""The check of scaled dot-product attention."""

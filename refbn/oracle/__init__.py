@@ -20,6 +20,7 @@ from refbn.oracle.checks.sampler import check_sampler
 from refbn.oracle.checks.softmax import check_softmax
 from refbn.oracle.engine.kind import Case
 from refbn.oracle.engine.outcome import CheckFailed, Report
+from refbn.oracle.formulas.assertion import assert_matches
 from refbn.oracle.ports.check import check_model
 from refbn.oracle.user_code.adapters import from_jax, from_torch
 from refbn.oracle.user_code.loading import load
@@ -30,6 +31,7 @@ __all__ = [
     "CheckFailed",
     "Report",
     "assert_attention",
+    "assert_matches",
     "attention",
     "attention_with_lse",
     "check_adam",

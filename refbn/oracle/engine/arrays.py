@@ -28,7 +28,12 @@ def numbers(pick: Picker, name: str, shape: tuple[int, ...]) -> Array:
 
 
 def stored(array: Array, layout: str) -> Array:
-    """The same values and shape, in one of LAYOUTS. A gap holds 7, for a careless read to find."""
+    """The same values and shape, in one of LAYOUTS. A gap holds 7, for a careless read to find.
+
+    "strided" is any layout that is not contiguous.
+    """
+    if layout == "strided":
+        layout = "transposed" if min(array.shape[-2:], default=1) > 1 < array.ndim else "stepped"
     if layout in ("transposed", "axes swapped") and array.ndim > 1:
         axes = (-3, -2) if layout == "axes swapped" and array.ndim > 2 else (-2, -1)
         return array.swapaxes(*axes).copy().swapaxes(*axes)

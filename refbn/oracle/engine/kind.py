@@ -80,19 +80,20 @@ class Expected:
     typical: Array | None = None  # the root-mean-square error; infinite where it is not known
     systematic: Array | None = None  # the part of the error that may lean one way in every row
     rows: Rows | None = None
+    slack: float = 1.0  # multiplies the limits on typical error, where that is only an estimate
 
     def arranged(self, arrange: Callable[[Array], Array]) -> Expected:
         arrays = self.value, self.bound, self.typical, self.systematic
         value, bound, typical, systematic = (x if x is None else arrange(x) for x in arrays)
         rows = self.rows and Rows(arrange(self.rows.number), self.rows.axes, self.rows.independent)
-        return Expected(np.asarray(value), np.asarray(bound), typical, systematic, rows)
+        return Expected(np.asarray(value), np.asarray(bound), typical, systematic, rows, self.slack)
 
     @cached_property
     def tolerance(self) -> Array:
         """The error of each element that, all along one row, would fail one of the two tests."""
         if self.typical is None:
             return self.bound
-        return np.asarray(np.minimum(self.bound, (1 + DEVIATIONS) * self.typical))
+        return np.asarray(np.minimum(self.bound, self.slack * (1 + DEVIATIONS) * self.typical))
 
     @cached_property
     def is_zero(self) -> bool:

@@ -14,10 +14,16 @@ from refbn.nn.layer import Array
 _FORMATS = {
     "float64": (53, 2.0**-1022, float(np.finfo(np.float64).max), np.float64),
     "float32": (24, 2.0**-126, float(np.finfo(np.float32).max), np.float32),
+    "tf32": (11, 2.0**-126, float(np.finfo(np.float32).max), np.float32),
     "float16": (11, 2.0**-25, 65504.0, np.float16),
     "bfloat16": (8, 2.0**-126, 3.38e38, np.float32),
 }
 DTYPES = tuple(_FORMATS)
+
+TF32_ADVICE = (
+    "The errors are no larger than TF32 would leave, which NVIDIA GPUs may use for float32 "
+    'products. If the kernel does, give dtype="tf32"; or switch TF32 off.'
+)
 
 # The bounds are first order in the roundoff, and the float64 reference rounds too.
 SAFETY = 2.0
@@ -30,6 +36,11 @@ class Precision:
     w: float  # that of sums and of exp, tanh and sqrt
     eta: float  # the absolute error of an underflow
     largest: float
+
+    @property
+    def storage(self) -> str:
+        """The dtype of arrays. In TF32 they are float32, and products round their operands."""
+        return "float32" if self.name == "tf32" else self.name
 
     def round(self, values: ArrayLike) -> Array:
         """The nearest values of this format. NumPy has no bfloat16, so float32 holds those."""

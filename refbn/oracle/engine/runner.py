@@ -162,7 +162,7 @@ def _subject(kind: Kind, function: Any, tentative: bool, run: Run, case: Case) -
     gradients = run.get("gradients", True)
     if isinstance(function, Adapter):
         autograd = gradients and backward is None and case.d_out is not None
-        function = prepared(function, kind.precision.name, autograd, kind.outputs)
+        function = prepared(function, kind.precision.storage, autograd, kind.outputs)
         if backward is not None:
             own = getattr(backward, "function", backward)
             backward = replace(function, function=own, out_dtypes=set())

@@ -15,6 +15,7 @@ from refbn.nn.layer import Array
 from refbn.oracle.engine.kind import DEVIATIONS, Expected, Rows
 
 TILES = (1, 8, 64, 512)  # rows that are judged together, beside the whole result
+LEAST_SCATTER, FEWEST_ELEMENTS = 0.4, 16
 
 
 class Finding(NamedTuple):
@@ -56,8 +57,10 @@ def typical_test(name: str, got: Array, expected: Expected) -> Finding | None:
     distinct = len(np.unique(checksums)) / len(checksums)
 
     n_rows = sums.shape[1]
-    tilings = [_tiles(sums, size, rows, distinct) for size in TILES if size < n_rows]
-    tilings.append(_tiles(sums, n_rows, rows, distinct))
+    tilings = [
+        _tiles(sums, size, rows, distinct, expected.slack) for size in TILES if size < n_rows
+    ]
+    tilings.append(_tiles(sums, n_rows, rows, distinct, expected.slack))
     worst = max(tilings, key=lambda tiles: tiles.shares().max())
     finest = next((tiles for tiles in tilings if tiles.shares().max() > 1), worst)
     wrong = (finest.shares().max(axis=0) > 1).repeat(finest.size)[:n_rows]
@@ -66,7 +69,7 @@ def typical_test(name: str, got: Array, expected: Expected) -> Finding | None:
     return Finding(share, _in_words(name, worst), np.flatnonzero(wrong), limit)
 
 
-def _tiles(sums: Array, size: int, rows: Rows, distinct: float) -> Tiles:
+def _tiles(sums: Array, size: int, rows: Rows, distinct: float, slack: float) -> Tiles:
     """From each row's count and sums of z z, z x, x x and the systematic part of z x."""
     starts = np.arange(0, sums.shape[1], size)
     n_rows = np.add.reduceat(sums[0] > 0, starts)
@@ -77,12 +80,20 @@ def _tiles(sums: Array, size: int, rows: Rows, distinct: float) -> Tiles:
     chance = DEVIATIONS / np.sqrt(np.maximum(independent, 1))
 
     slope, allowed, noise = zx / xx, systematic / xx, np.sqrt(count / xx)
+    margin = chance * noise
+    if slack > 1:  # the typical error is only an estimate
+        # So a large tile's own scatter about its slope says better how far chance can move that,
+        scatter = np.sqrt(np.maximum(zz - slope * zx, 0) / count).clip(LEAST_SCATTER, 1)
+        margin *= np.where(count >= FEWEST_ELEMENTS, scatter, 1)
+        margin *= (
+            slack if size == 1 < len(starts) else 1
+        )  # and in some single row it is far too low
     # The last term: what is as small as its own error may be rounded to zero, as by underflow.
-    slope_limit = allowed + chance * noise + 3 * noise**2
+    slope_limit = allowed + margin + 3 * noise**2
     # As much of the slope as rounding explains is not counted a second time.
     explained = np.clip(slope, -allowed, allowed)
     rest = np.maximum(zz - 2 * explained * zx + explained**2 * xx, 0)
-    return Tiles(size, n_rows, np.sqrt(rest / count), 1 + chance, slope, slope_limit)
+    return Tiles(size, n_rows, np.sqrt(rest / count), slack * (1 + chance), slope, slope_limit)
 
 
 def _in_words(name: str, tiles: Tiles) -> str:

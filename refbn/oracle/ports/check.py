@@ -38,7 +38,7 @@ def check_model(
 
     def call(function: Any, tentative: bool) -> list[Run]:
         if isinstance(function, Adapter):
-            function = prepared(function, precision.name, gradients=False)
+            function = prepared(function, precision.storage, gradients=False)
         runs = []
         for ids in batches:
             try:

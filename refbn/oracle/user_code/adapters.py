@@ -98,21 +98,24 @@ def to_numpy(array: Any) -> Array:
     return found.astype(np.float64, copy=False) if "float" in found.dtype.name else found
 
 
+def as_tensor(array: Array, dtype: Any, device: Any) -> Any:
+    """A copy with the array's strides. Its gaps hold 7, for a careless read to find."""
+    torch = importlib.import_module("torch")
+    plain = torch.from_numpy(array.copy()).to(device, dtype)
+    if array.flags.c_contiguous or min(array.strides) <= 0:
+        return plain
+    strides = [stride // array.itemsize for stride in array.strides]
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True))
+    return plain.new_full((extent,), 7).as_strided(array.shape, strides).copy_(plain)
+
+
 def _run_torch(adapter: Adapter, arguments: dict[Any, Any], floats: list[Any]) -> Any:
     torch = importlib.import_module("torch")
 
     def tensor(array: Array) -> Any:
-        plain = torch.from_numpy(array.copy())
-        dtype = (
-            getattr(torch, adapter.dtype)
-            if adapter.dtype and _is_float_array(array)
-            else plain.dtype
-        )
-        if min(array.strides, default=1) <= 0:
-            return plain.to(adapter.device, dtype)
-        strides = [stride // array.itemsize for stride in array.strides]
-        return torch.empty_strided(array.shape, strides, dtype=dtype, device=adapter.device).copy_(
-            plain
+        is_cast = adapter.dtype and _is_float_array(array)
+        return as_tensor(
+            array, getattr(torch, str(adapter.dtype)) if is_cast else None, adapter.device
         )
 
     def array(value: Any) -> Any:

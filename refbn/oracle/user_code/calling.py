@@ -107,7 +107,7 @@ def _forward_and_backward(kind: Kind, subject: Subject, case: Case, answer: Answ
     answer.results.update({name: _numbers(name, value) for name, value in named.items()})
     if "out" in named and "float" in dtype_name(inputs[0]) and isinstance(inputs[0], np.ndarray):
         answer.notes = (
-            dtype_notes(kind.precision.name, subject.function.out_dtypes)
+            dtype_notes(kind.precision.storage, subject.function.out_dtypes)
             if isinstance(subject.function, Adapter)
             else dtype_notes(dtype_name(inputs[0]), {dtype_name(first_of(named["out"]))})
         )

@@ -11,9 +11,16 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import refbn
-from refbn.cli.terminal import Stopped, prepare_streams, signals_as_interrupts, tell
+from refbn.cli.terminal import (
+    Stopped,
+    closed_pipe_ignored,
+    prepare_streams,
+    signals_as_interrupts,
+    tell,
+)
 from refbn.errors import ClosedFormError, InputError, InputNotice, running_command
 
 COMMANDS = (
@@ -38,6 +45,7 @@ def _run(argv: Sequence[str]) -> int:
     from refbn.training import keep_freed_memory
 
     wanted = [name for name in COMMANDS if name in argv[:1]]  # so that no other is imported
+    status = 0  # if the reader leaves while the results are still being written
     try:
         try:
             arguments = build_parser(wanted or COMMANDS).parse_args(argv or ["--help"])
@@ -47,7 +55,8 @@ def _run(argv: Sequence[str]) -> int:
                 tell_once = functools.cache(tell)
                 warnings.showwarning = lambda message, *_, **__: tell_once(f"notice: {message}")
                 check_paths(arguments)
-                return int(arguments.run(arguments))
+                with closed_pipe_ignored() if arguments.has_verdict else nullcontext():
+                    return (status := int(arguments.run(arguments)))
         finally:
             sys.stdout.flush()
     except ClosedFormError as error:
@@ -61,7 +70,7 @@ def _run(argv: Sequence[str]) -> int:
         # Python flushes standard output again on its way out, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
-            return 0
+            return status
         tell(f"error: {error}" if error.filename else f"error: cannot write: {error.strerror}")
     return 2
 
@@ -79,7 +88,9 @@ def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
         module = importlib.import_module(f"refbn.cli.commands.{name.replace('-', '_')}")
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        command.set_defaults(run=module.run, inputs=[], outputs={}, resumes=False)
+        command.set_defaults(
+            run=module.run, inputs=[], outputs={}, resumes=False, has_verdict=False
+        )
         module.add_arguments(command)
         command.set_defaults(flags=set(re.findall("--[a-z-]+", command.format_usage())))
     return parser

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 from refbn.markup import printable
 from refbn.progress import Progress
@@ -85,6 +85,18 @@ def prepare_streams() -> None:
         # Redirected output is a data file, and must hold any name whatever the locale.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8")
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@contextmanager
+def closed_pipe_ignored() -> Iterator[None]:
+    """Hold the report back until the verdict is known, so that a closed pipe cannot hide that."""
+    with redirect_stdout(io.StringIO()) as report:
+        yield
+    try:
+        sys.stdout.write(report.getvalue())
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def ignore_interrupts() -> None:

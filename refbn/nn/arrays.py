@@ -10,6 +10,11 @@ from refbn.errors import InputError
 Array: TypeAlias = NDArray[Any]  # of floats; a layer keeps the dtype it is given
 
 
+def is_own_array(value: object) -> bool:
+    """A plain array, or one of a subclass that watches each operation, as the oracle's do."""
+    return type(value) is np.ndarray or hasattr(type(value), "watches_operations")
+
+
 def as_array(name: str, values: Any) -> Array:
     """Real numbers or booleans, from an array or from lists."""
     parts = values if isinstance(values, tuple | list) else [values]
@@ -20,7 +25,7 @@ def as_array(name: str, values: Any) -> Array:
             f"{name} has masked entries; fill them, and use the layer's mask or ignore"
         )
     try:
-        array = np.asarray(values)
+        array = values if is_own_array(values) else np.asarray(values)
     except ValueError:
         raise InputError(f"the rows of {name} differ in length; pad them") from None
     if array.dtype.kind not in "fiub":

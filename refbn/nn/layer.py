@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from refbn.errors import InputError
 from refbn.nn.arrays import Array as Array
-from refbn.nn.arrays import as_array, float_dtype, narrowed, widened
+from refbn.nn.arrays import as_array, float_dtype, is_own_array, narrowed, widened
 from refbn.nn.tree import map_arrays, named_arrays
 
 Mask: TypeAlias = NDArray[np.bool_]  # True where a query may look at a key
@@ -70,8 +70,8 @@ def layer(forward: Function) -> Function:
     return cast(Function, checked_forward)
 
 
-def _is_ready(value: object) -> bool:
-    return value is None or (type(value) is np.ndarray and value.dtype.char in "fd")
+def _is_ready(value: Any) -> bool:
+    return value is None or (is_own_array(value) and value.dtype.char in "fd")
 
 
 def _in_floats(

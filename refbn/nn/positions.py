@@ -87,7 +87,7 @@ def rotate(x: Array, cos: Array | float, sin: Array | float, interleaved: bool) 
     half = x.shape[-1] // 2
     a = np.s_[..., 0::2] if interleaved else np.s_[..., :half]
     b = np.s_[..., 1::2] if interleaved else np.s_[..., half:]
-    turned = np.empty(x.shape, np.result_type(x, cos))
+    turned = np.empty_like(x, np.result_type(x, cos), order="C")
     turned[a], turned[b] = x[a] * cos - x[b] * sin, x[a] * sin + x[b] * cos
     return turned
 

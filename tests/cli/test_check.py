@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import sys
 
 import pytest
@@ -108,3 +110,15 @@ def test_bad_input_exits_2(run, arguments, message):
 def test_every_check_is_a_kind():
     checks = {name for name in oracle.__all__ if name.startswith("check_")}
     assert {f"check_{kind.replace('-', '_')}" for kind in KINDS} == checks
+
+
+@pytest.mark.slow
+def test_a_closed_pipe_does_not_hide_a_failure(tmp_path):
+    (tmp_path / "wrong.py").write_text("def softmax(x):\n    return x\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    for unbuffered in "", "1":
+        command = [sys.executable, "-m", "refbn", "check", "wrong.py:softmax", "--kind", "softmax"]
+        environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+        assert subprocess.run(command, stdout=writer, cwd=tmp_path, env=environment).returncode == 1
+    os.close(writer)

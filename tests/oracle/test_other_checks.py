@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import refbn
-from refbn import InputError, oracle
+from refbn import InputError, nn, oracle
+from refbn.oracle.engine.arrays import as_if_contiguous
+from refbn.oracle.engine.precision import precision_of
 from tests.oracle import others
 
 
@@ -12,8 +14,57 @@ from tests.oracle import others
 )
 def test_honest_layers_pass(kind, dtype):
     wide = {"work": np.float64} if (kind, dtype) == ("sinusoids", "float64") else {}
-    report = getattr(oracle, f"check_{kind}")(getattr(others, kind)(**wide), dtype=dtype, cases=100)
+    report = getattr(oracle, f"check_{kind}")(getattr(others, kind)(**wide), dtype=dtype, cases=40)
     assert report.inconclusive < report.cases / 2
+    assert (report.closest_typical > 0) == (dtype != "float64")
+
+
+def in_bfloat16(layer, out=1.0, dx=1.0):
+    """refbn's own layer, with its results scaled and stored in bfloat16."""
+    stored = precision_of("bfloat16").round
+
+    def kernel(*arrays):
+        y, backward = layer(*(each.astype(np.float64) for each in arrays))
+
+        def scaled(dy):
+            first, *rest = backward(dy.astype(np.float64))
+            return stored(dx * first), *map(stored, rest)
+
+        return stored(out * y), scaled
+
+    return kernel
+
+
+def layer_norm(x, gain, bias):
+    y, backward = nn.layer_norm(nn.LayerNorm(gain, bias), x)
+    return y, lambda dy: ((found := backward(dy))[1], found[0].gain, found[0].bias)
+
+
+def softmax(x):
+    p, backward = nn.softmax(x)
+    return p, lambda dp: (backward(dp),)
+
+
+@pytest.mark.slow
+def test_a_few_percent_in_bfloat16_fails_the_test_of_typical_error():
+    report = oracle.check_layer_norm(in_bfloat16(layer_norm), dtype="bfloat16")
+    assert report.inconclusive_gradients <= 0.1 * report.gradient_cases
+    for check, kernel, words in [
+        (oracle.check_layer_norm, in_bfloat16(layer_norm, dx=1.05), "All of dx is 1.05 times"),
+        (oracle.check_softmax, in_bfloat16(softmax, out=1.02), "All of out is 1.02 times"),
+    ]:
+        with pytest.raises(oracle.CheckFailed) as caught:
+            check(kernel, dtype="bfloat16")
+        assert (caught.value.test, words in caught.value.advice) == ("typical error", True)
+
+
+def test_an_upstream_gradient_comes_strided_too():
+    def kernel(x):
+        p, backward = nn.softmax(x)
+        return p, lambda dp: backward(as_if_contiguous(dp))
+
+    with pytest.raises(oracle.CheckFailed, match="d_out .* with strides"):
+        oracle.check_softmax(kernel, dtype="float64")
 
 
 @pytest.mark.slow

@@ -134,7 +134,7 @@ def test_settings_that_would_pass_are_suggested():
         arrays = (x.swapaxes(1, 2) for x in (q, k, v))
         return oracle.attention(*arrays, causal=causal, align="bottom-right")[0].swapaxes(1, 2)
 
-    assert "With layout='BLHD', align='bottom-right' it passes" in failure(flash_like).advice
+    assert "With preset='flash' it passes" in failure(flash_like).advice
     assert "With" not in failure(altered(lambda dq, dk, dv: (dq, dk, dv + 1))).advice
 
 

@@ -169,3 +169,51 @@ TOKENS, PAGES, QUERY = np.ones((3, 1, 2)), np.ones((2, 4, 1, 2)), np.ones((1, 1,
 def test_bad_arguments_say_why(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def ragged_paged(bug=None):
+    def kernel(q, k_pages, v_pages, page_table, lengths, cu_seqlens_q, causal=False):
+        if bug == "reads the whole table":
+            np.take(k_pages, np.where(page_table < 0, len(k_pages), page_table), axis=0)
+        if bug == "one owner for each page":
+            own = np.unique(page_table, return_index=True)[1]
+            page_table = np.where(
+                np.isin(np.arange(page_table.size), own), page_table.ravel(), 0
+            ).reshape(page_table.shape)
+        if bug == "equal numbers of queries":
+            cu_seqlens_q = np.linspace(0, len(q), len(cu_seqlens_q)).astype(int)
+        pages = k_pages, v_pages, page_table, lengths
+        return oracle.paged_attention(q, *pages, cu_seqlens_q=cu_seqlens_q, causal=causal)
+
+    return kernel
+
+
+@pytest.mark.slow
+def test_paged_caches_as_servers_have_them():
+    settings = {"large": False, "cases": 150, "unused_pages": -1}
+    report = oracle.check_paged_attention(ragged_paged(), **settings)
+    assert report.covered["sequences with a common start"]
+    for bug in "reads the whole table", "one owner for each page", "equal numbers of queries":
+        with pytest.raises(oracle.CheckFailed):
+            oracle.check_paged_attention(ragged_paged(bug), **settings)
+    oracle.check_paged_attention(
+        ragged_paged("one owner for each page"), large=False, cases=150, shared_pages=False
+    )
+
+
+@pytest.mark.slow
+def test_tf32_is_recognised_and_can_be_declared():
+    def tf32(x):
+        fraction, exponent = np.frexp(x)
+        return np.ldexp(np.rint(fraction * 2**11), exponent - 11).astype(np.float32)
+
+    def kernel(q, k, v):
+        return tf32(nn.softmax(tf32(q) @ tf32(k).mT / np.float32(q.shape[-1] ** 0.5))[0]) @ tf32(v)
+
+    with pytest.raises(oracle.CheckFailed, match="TF32"):
+        oracle.check_attention(kernel, large=False)
+    assert oracle.check_attention(kernel, dtype="tf32", large=False, cases=100).dtype == "tf32"
+    q, k, v = np.random.default_rng(0).standard_normal((3, 64, 32)).astype(np.float32)
+    with pytest.raises(oracle.CheckFailed, match="TF32"):
+        oracle.assert_attention(kernel(q, k, v), q, k, v)
+    oracle.assert_attention(kernel(q, k, v), q, k, v, dtype="tf32")

@@ -11,7 +11,7 @@ from refbn.cli.terminal import print_json
 
 
 def add_settings(parser: ArgumentParser) -> None:
-    about = "float64, float32, float16 or bfloat16 (default: float32 for the layers)"
+    about = "float64, float32, tf32, float16 or bfloat16 (default: float32 for the layers)"
     parser.add_argument("--dtype", metavar="D", help=about)
     parser.add_argument("--cases", metavar="N", type=options.whole_number, help="how many cases")
     add_set(

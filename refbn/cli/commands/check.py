@@ -17,6 +17,7 @@ KINDS = (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.set_defaults(has_verdict=True)
     about = "such as my_kernel.py:attention; the file is run, as an import would run it"
     parser.add_argument("target", metavar="FILE_OR_MODULE:FUNCTION", help=about)
     about = f"what it computes: {', '.join(KINDS)} (default: attention, or model with --model)"
@@ -29,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=lambda text: text.replace("_", "-"),
     )
     about = "for attention, the conventions of a library (default: torch's, with any options)"
-    parser.add_argument("--preset", choices=("torch", "jax", "onnx"), help=about)
+    parser.add_argument("--preset", choices=("torch", "jax", "onnx", "flash"), help=about)
     about = "hand it this library's arrays (default: NumPy's, or another's if it refuses those)"
     parser.add_argument("--library", choices=("torch", "jax"), help=about)
     parser.add_argument(

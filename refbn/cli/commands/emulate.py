@@ -21,6 +21,7 @@ DEFAULT = _Default("asia")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.set_defaults(has_verdict=True)
     options.add_network(parser, default="asia, or the graph of --model")
     parser.set_defaults(network=DEFAULT)
     options.add_prompt(parser, ("-n", "--rows"))

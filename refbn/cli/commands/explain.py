@@ -13,6 +13,7 @@ from refbn.report.explain import as_report
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.set_defaults(has_verdict=True)
     options.add_network(parser, default="asia, or the graph of --model")
     parser.set_defaults(network=None)
     options.add_prompt(parser, ("-n", "--rows"), n=12)

@@ -11,6 +11,7 @@ from refbn.studies import STUDIES, study
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.set_defaults(has_verdict=True)
     parser.add_argument("name", metavar="NAME", nargs="?", help=", ".join(STUDIES))
     options.add_plot(parser)
     options.add_seed(parser)

@@ -8,6 +8,7 @@ from refbn.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.set_defaults(has_verdict=True)
     parser.add_argument(
         "folder", metavar="FOLDER", type=options.path, help="where the vectors go, or are"
     )

@@ -1,6 +1,5 @@
 """Read the arguments of assert_attention as a case in refbn's own conventions, or say why not."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,8 +16,6 @@ from refbn.oracle.attention.signature import SPELLINGS
 from refbn.oracle.engine.kind import Case
 from refbn.oracle.engine.precision import Precision
 from refbn.oracle.user_code.adapters import dtype_name, to_numpy
-
-MOST_SCORES = 2**30
 
 
 def split_keywords(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -77,8 +74,6 @@ def read_case(
         shapes = ", ".join(f"{name} {tuple(np.shape(arrays[name]))}" for name in "qkv")
         raise InputError(f"{shapes} are not inputs of attention with layout={settings.layout!r}")
     full = (*q.shape[:3], k.shape[2])
-    if math.prod(full) > MOST_SCORES:
-        raise InputError(f"{math.prod(full):,} scores are over {MOST_SCORES:,}; pass fewer heads")
     for name, shape in (("d_out", (*full[:3], v.shape[3])), ("d_lse", full[:3])):
         if name in own and own[name].shape != shape:
             raise InputError(f"{name} must have the shape of {name[2:]}")

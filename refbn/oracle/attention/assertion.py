@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from refbn.errors import InputError, listing
+from refbn.errors import InputError, listing, require_count
 from refbn.oracle.attention.arguments import (
     as_numbers,
     named_gradients,
@@ -18,12 +18,14 @@ from refbn.oracle.attention.arguments import (
 )
 from refbn.oracle.attention.bounds.pieces import pieces
 from refbn.oracle.attention.check import results_kind
+from refbn.oracle.attention.conventions import Settings
 from refbn.oracle.attention.interfaces import BATCH
 from refbn.oracle.attention.meaning import empty_rows, sizes
-from refbn.oracle.engine.judging import Verdict, judge_results
+from refbn.oracle.attention.sampling import MAX_SCORES, Part, choose_parts, coverage, full_sizes
+from refbn.oracle.engine.judging import Verdict, is_like_tf32, judge_results
 from refbn.oracle.engine.kind import Kind
 from refbn.oracle.engine.outcome import CheckFailed, Report
-from refbn.oracle.engine.precision import precision_of
+from refbn.oracle.engine.precision import TF32_ADVICE, precision_of
 from refbn.oracle.engine.runner import failure
 from refbn.oracle.engine.tally import Tally
 from refbn.oracle.user_code.adapters import dtype_name
@@ -51,6 +53,7 @@ def assert_attention(
     dtype: Any = None,
     accumulator: Any = None,
     allow_inconclusive: bool = False,
+    max_scores: int = MAX_SCORES,
     **options: Any,
 ) -> Report:
     """Raise AssertionError unless `out` is attention(q, k, v, **options), but for rounding.
@@ -58,6 +61,7 @@ def assert_attention(
     It takes arrays or tensors of any library, on any device, and judges them in the dtype of q.
     `gradients` are (dq, dk, dv) for the upstream `d_out`, then dbias and dsinks; any may be None.
     `options` are those of `attention`, and the settings of check_attention that name a convention.
+    A call with more than `max_scores` scores is judged on a sample of about so many.
     """
     options, given = split_keywords(options)
     if (gradients is None) != (d_out is None) or (d_lse is not None and d_out is None):
@@ -69,32 +73,109 @@ def assert_attention(
     if d_lse is not None and not settings.lse_gradient:
         raise InputError("d_lse= is given, but lse_gradient=False says that there is none")
     arrays = {"q": q, "k": k, "v": v, "d_out": d_out, "d_lse": d_lse}
-    meant = read_case(arrays, options, settings, precision)
+    results = {"out": out, "lse": lse}
+    kind = results_kind(BATCH, precision, settings)
+    tally, partly, notes = Tally(kind), dict[str, float](), []
+    require_count("max_scores", max_scores, least=1)
+    full = full_sizes({name: np.shape(arrays[name]) for name in "qk"}, settings)
+    parts: Sequence[Part | None] = [None]
+    if full is not None and math.prod(full) // full[2] > max_scores:
+        _require_shapes(arrays, results, gradients, options, settings)
+        wants_sums = gradients is not None and any(x is not None for x in gradients[1:3])
+        parts = sample = choose_parts(full, max_scores, wants_sums)
+        notes.append(coverage(sample, full))
+    for part in parts:
+        verdict, leaks = _judged(kind, settings, arrays, options, results, gradients, part)
+        verdict = replace(
+            verdict, notes=dtype_notes(dtype_name(q), {dtype_name(out)} - {precision.storage})
+        )
+        if verdict.failed:
+            found = _explained(kind, verdict, leaks)
+            if part is not None:
+                found.where += f" {part.whereabouts(verdict.grades[str(verdict.wrong)].wrong_rows)}"
+            raise found
+        tally.add(verdict)
+        for name, grade in verdict.grades.items():
+            partly[name] = partly.get(name, 0) + grade.lax_share / len(parts)
+    tally.require(() if allow_inconclusive else partly, verdict.case, TOO_LAX)
+    if part is not None and gradients is not None and any(x is not None for x in gradients[3:]):
+        notes.append("The gradients of a bias and of sinks are not judged in a sample.")
+    lax = {name: share for name, share in partly.items() if share and tally.checked(name)}
+    notes += [f"{share:.2%} of the rows of {name} were not checked." for name, share in lax.items()]
+    return tally.report(*notes)
+
+
+def _judged(
+    kind: Kind,
+    settings: Settings,
+    arrays: dict[str, Any],
+    options: dict[str, Any],
+    results: dict[str, Any],
+    gradients: Sequence[Any] | None,
+    part: Part | None,
+) -> tuple[Verdict, bool]:
+    """(the verdict on the whole call or a part of it, whether k or v holds what is not finite)"""
+
+    def cut(name: str, array: Any) -> Any:
+        if part is None or array is None:
+            return array
+        return part.cut(
+            array, _layout(name, array, settings), of_keys=name in ("k", "v", "dk", "dv")
+        )
+
+    arrays = {name: cut(name, array) for name, array in arrays.items()}
+    options = {k: cut(k, x) if k in ("mask", "bias", "sinks") else x for k, x in options.items()}
+    meant = read_case(arrays, options, settings, kind.precision)
+    meant = meant if part is None else part.with_rows(meant)
     case, leaks = without_hidden_nan(meant), not all(np.isfinite(meant[x]).all() for x in "kv")
     parts = (piece.cut(case) for piece in pieces(case))
-    if settings.empty_rows == "unsupported" and any(empty_rows(part).any() for part in parts):
+    if settings.empty_rows == "unsupported" and any(empty_rows(each).any() for each in parts):
         raise InputError("a row has no keys, which empty_rows='unsupported' leaves undefined")
+    found = {}
+    for name, array in (results | named_gradients(gradients, case)).items():
+        is_sum = name in ("dbias", "dsinks") or (
+            name in ("dk", "dv") and part and part.queries is not None
+        )
+        if (array is not None or name == "out") and not (part and is_sum):
+            numbers = as_numbers(name, cut(name, array))
+            found[name] = part.rows(numbers, _layout(name, array, settings)) if part else numbers
+    return judge_results(kind, case, found), leaks
 
-    found = {"out": out, "lse": lse} | named_gradients(gradients, case)
-    results = {
-        name: as_numbers(name, x) for name, x in found.items() if x is not None or name == "out"
-    }
-    kind = results_kind(BATCH, precision, settings)
-    verdict = judge_results(kind, case, results)
-    verdict = replace(
-        verdict, notes=dtype_notes(dtype_name(q), {dtype_name(out)} - {precision.name})
-    )
-    if verdict.failed:
-        raise _explained(kind, verdict, leaks)
-    tally = Tally(kind)
-    tally.add(verdict)
-    tally.require(() if allow_inconclusive else results, case, TOO_LAX)
-    partly = {
-        name: grade.lax_share for name, grade in verdict.grades.items() if tally.checked(name)
-    }
-    return tally.report(
-        *(f"{x:.2%} of the rows of {name} were not checked." for name, x in partly.items() if x)
-    )
+
+def _layout(name: str, array: Any, settings: Settings) -> str:
+    """The axes of one of the caller's arrays."""
+    if name in ("mask", "bias"):  # which may lack leading axes
+        axes = "".join(axis for axis in "BHTS" if axis in settings.layout + "TS")
+        axes = axes if np.ndim(array) <= len(axes) else "BHTS"
+        return axes[max(len(axes) - np.ndim(array), 0) :]
+    if name in ("lse", "d_lse"):
+        return "".join(axis for axis in settings.lse_layout if axis in settings.layout)
+    return "H" if name == "sinks" else settings.layout
+
+
+def _require_shapes(
+    arrays: dict[str, Any],
+    results: dict[str, Any],
+    gradients: Any,
+    options: dict[str, Any],
+    settings: Settings,
+) -> None:
+    """A part of an array of the wrong shape could have the right one."""
+    q, k, v = (dict(zip(settings.layout, np.shape(arrays[x]), strict=False)) for x in "qkv")
+    given = arrays | results | dict(zip(("dq", "dk", "dv"), gradients or (), strict=False))
+    sizes = q | {"T": q["L"], "S": k["L"]}
+    for name in options.keys() & {"mask", "bias", "sinks"}:
+        shape, axes = tuple(np.shape(options[name])), _layout(name, options[name], settings)
+        if len(shape) != len(axes) or any(
+            n not in (1, sizes.get(a)) for n, a in zip(shape, axes, strict=True)
+        ):
+            raise InputError(f"{name} has shape {shape}, which does not broadcast to the scores")
+    like = {"k": k, "dk": k, "v": k | {"D": v.get("D")}, "dv": v, "q": q, "dq": q}
+    for name, array in given.items():
+        own = like.get(name, q | {"D": v.get("D")})
+        wanted = tuple(own[axis] for axis in _layout(name, array, settings))
+        if (array is not None or name == "out") and tuple(np.shape(array)) != wanted:
+            raise InputError(f"{name} has shape {tuple(np.shape(array))}, but should have {wanted}")
 
 
 def _explained(kind: Kind, verdict: Verdict, leaks: bool) -> CheckFailed:
@@ -108,6 +189,8 @@ def _explained(kind: Kind, verdict: Verdict, leaks: bool) -> CheckFailed:
         found.advice = (
             "k or v holds NaN or infinity where no query may look, which may have leaked."
         )
+    elif found.mistake is None and is_like_tf32(kind, [verdict]):
+        found.advice += f" {TF32_ADVICE}"
     elif too_large:
         found.advice += " At this size only a constant factor is tried; pass one head for the rest."
     elif found.mistake is None and kind.precision.name == "float32" and _is_bfloat16(verdict):

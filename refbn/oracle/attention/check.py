@@ -12,7 +12,14 @@ from refbn.oracle.attention.calls import as_called
 from refbn.oracle.attention.cases import building
 from refbn.oracle.attention.cases.plans import FIRST_SHAPES, planned_pairs
 from refbn.oracle.attention.conventions import UNSUPPORTED, Settings, other_settings, settings_for
-from refbn.oracle.attention.interfaces import BATCH, PACKED, PAGED, Interface
+from refbn.oracle.attention.interfaces import (
+    BATCH,
+    PACKED,
+    PAGED,
+    PAGED_AND_PACKED,
+    Interface,
+    with_common_start,
+)
 from refbn.oracle.attention.mistakes import CAUSES, backward_mistakes, forward_mistakes, misreadings
 from refbn.oracle.attention.signature import read_signature
 from refbn.oracle.engine.choices import Picker
@@ -20,6 +27,7 @@ from refbn.oracle.engine.kind import Case, Kind, Results
 from refbn.oracle.engine.outcome import Report
 from refbn.oracle.engine.precision import Precision, precision_of
 from refbn.oracle.engine.runner import Run, run_check
+from refbn.oracle.user_code.parameters import keywords
 
 
 def check_attention(
@@ -54,9 +62,11 @@ def check_paged_attention(
 ) -> Report:
     """Check fn(q, k_pages, v_pages, page_table, lengths, **options) against `paged_attention`.
 
-    The settings are those of check_attention, with page_layout and page_sizes.
+    The settings are those of check_attention, with page_layout and page_sizes. If fn names
+    cu_seqlens_q, the queries are packed end to end, and each sequence has its own number of them.
     """
-    return _check(PAGED, fn, dtype, accumulator, settings)
+    is_ragged = "cu_seqlens_q" in keywords(fn, PAGED.inputs, known=None)
+    return _check(PAGED_AND_PACKED if is_ragged else PAGED, fn, dtype, accumulator, settings)
 
 
 def _check(
@@ -74,12 +84,14 @@ def attention_kind(
     interface: Interface, fn: Any, precision: Precision, given: Mapping[str, Any]
 ) -> Kind:
     """`given` holds the user's preset and settings."""
-    settings = settings_for(given, interface.defaults)
+    settings = settings_for(given, interface.defaults, interface.ragged == "both")
     if interface.ragged and settings.empty_rows == "mean":
         raise InputError("empty_rows='mean' has no meaning for sequences of unequal lengths")
     signature = read_signature(fn, interface, settings, given.get("preset"))
     # A flag in the signature says what the function can do, unless a setting says otherwise.
     implied: Any = dict.fromkeys(signature.flags.keys() - given.keys(), True)
+    if signature.flags.get("lse") != "return_lse":  # the other spellings are used only on request
+        implied.pop("lse", None)
     settings, names = replace(settings, **implied), signature.names
     if "mask" in names and names["mask"] == names.get("bias"):  # one parameter holds one of them
         settings = replace(settings, exclusive=[*settings.exclusive, ("mask", "bias")])
@@ -89,6 +101,8 @@ def attention_kind(
         case = building.build(
             pick, precision, settings, offered, signature.always, interface.ragged
         )
+        if case and interface.is_paged and settings.shared_pages:
+            case = with_common_start(pick, case)
         return case and as_called(pick, case, interface, settings, signature)
 
     def variants(raised: bool) -> Iterator[tuple[str, Kind]]:
@@ -130,6 +144,7 @@ def results_kind(interface: Interface, precision: Precision, settings: Settings)
         precision,
         build=lambda pick: None,
         expect=partial(expect, precision=precision, settings=settings),
+        expect_in_tf32=partial(expect, precision=precision_of("tf32"), settings=settings),
         mistakes=forward_mistakes(precision, settings),
         backward_mistakes=backward_mistakes(),
         collect=collect,

@@ -26,6 +26,7 @@ CHOICES = {
     "lse_base": ("e", 2),
     "lse_layout": ("BHL", "BLH"),
     "page_layout": ("PLHD", "PHLD", "HPLD"),
+    "unused_pages": ("any", -1),
 }
 
 
@@ -45,6 +46,8 @@ class Settings:
     lse_layout: str = "BHL"  # without the axes that `layout` leaves out
     empty_lse: str = "-inf"  # of a row with no keys
     page_layout: str = "PLHD"  # pages, slots in a page, heads and width
+    unused_pages: str | int = "any"  # what fills the rest of a page table: any page, or -1 too
+    shared_pages: bool = True  # two sequences may begin with the same pages
     # What it supports.
     options: Sequence[str] | None = None  # to exercise; None is all that the signature names
     exclusive: Sequence[tuple[str, str]] = ()  # pairs of options that it cannot take together
@@ -61,6 +64,7 @@ class Settings:
     broadcast: bool = True  # False gives every mask and bias its full shape
     max_score: float | None = None  # on |q . k| before and after scaling
     causal_scale_positive: bool = False
+    scale_positive: bool = False  # with or without causal
     hidden_nan: bool = False  # a key or value that no query may see can be NaN
     lse_gradient: bool = True  # its backward pass takes a gradient of the lse too
     unrounded: Sequence[str] = ()  # of STEPS; to declare them makes the typical error smaller
@@ -130,20 +134,36 @@ PRESETS: dict[str, dict[str, Any]] = {
         "mask_axes": 4,
         "lse_layout": "BLH",
         "empty_lse": "any",
+        "lse_gradient": False,
     },
     "onnx": {"float_mask": True, "grouped": True, "mask_axes": 2},
+    "flash": {
+        "layout": "BLHD",
+        "align": "bottom-right",
+        "same_widths": True,
+        "grouped": True,
+        "open_window": -1,
+        "empty_lse": "any",
+        "lse_gradient": False,
+        "scale_positive": True,  # it takes each row's maximum before it scales
+    },
 }
 FIELDS = [each.name for each in dataclasses.fields(Settings)]
 
 
-def settings_for(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:
+def settings_for(
+    given: Mapping[str, Any], defaults: Mapping[str, Any], is_packed: bool = False
+) -> Settings:
     """The user's settings count first, then those of the user's preset, then the defaults."""
     changes = dict(given)
     if (preset := changes.pop("preset", None)) is not None and preset not in PRESETS:
         raise InputError(f"preset must be one of {listing(PRESETS)}, not {preset!r}")
     require_known(changes, FIELDS)
+    implied = dict(PRESETS.get(preset or "", {}))
+    if is_packed:  # a preset's layout is that of a batch
+        implied.pop("layout", None)
     try:
-        return Settings(**{**defaults, **PRESETS.get(preset or "", {}), **changes})
+        return Settings(**{**defaults, **implied, **changes})
     except TypeError as error:
         raise InputError(f"a setting has the wrong type: {error}") from None
 
@@ -157,7 +177,7 @@ def other_settings(
     """
     others: dict[str, Sequence[Any]] = {**CHOICES, "empty_rows": ("zero", "mean")}
     others |= {"layout": ("BHLD", "BLHD") if "B" in settings.layout else ("LHD", "HLD")}
-    others |= {"hidden_nan": [False], "lse_gradient": [False]}
+    others |= {"hidden_nan": [False], "lse_gradient": [False], "unused_pages": ["any"]}
     if raised:
         others |= {name: [True] for name in ("same_lengths", "same_widths", "contiguous")}
         others |= {"broadcast": [False], "mask_axes": (2, 4), "large": [False]}

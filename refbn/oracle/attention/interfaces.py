@@ -1,10 +1,10 @@
-"""The three ways that a kernel takes its sequences: as a batch, packed end to end, or in pages.
+"""The ways that a kernel takes its sequences: as a batch, packed end to end, or in pages.
 
 Each turns a case's batch into the kernel's own inputs, and our results into the kernel's layout.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class Interface:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of settings
     ragged: str | None = None  # what differs in length within a batch: "keys" or "both"
     gradients: bool = True
+    is_paged: bool = False
 
 
 def _with_hidden_nan(pick: Picker, case: Case, settings: Settings) -> dict[str, Array]:
@@ -78,16 +79,51 @@ def _paged_call(pick: Picker, case: Case, settings: Settings) -> dict[str, Any]:
     lengths, rng = [s for _, s in case["lengths"]], pick.rng("pages")
     most = -(-max(lengths) // size) + 1  # so that every row of the table has an unused entry
     table = rng.permutation(len(lengths) * most).reshape(-1, most).astype(np.int32)
-    called = {"q": settings.arrange("q", case["q"])}
+    n_pages = table.size
+    for b, length in enumerate(
+        lengths
+    ):  # a whole page that equals the first sequence's is that one
+        for n in range(min(length, lengths[0]) // size if settings.shared_pages else 0):
+            keys = slice(n * size, (n + 1) * size)
+            if not all((case[x][b, :, keys] == case[x][0, :, keys]).all() for x in "kv"):
+                break
+            table[b, n] = table[0, n]
+    called: dict[str, Any] = {}
     for x in "kv":
         heads, width = case[x].shape[1::2]
         fill = {"small": 7, "large": 2**14, "NaN": np.nan}[rubbish]
-        pages = np.full((table.size, size, heads, width), fill, dtype=case[x].dtype)
+        pages = np.full((n_pages, size, heads, width), fill, dtype=case[x].dtype)
         for b, length in enumerate(lengths):
             page, slot = np.divmod(np.arange(length), size)
             pages[table[b, page], slot] = case[x][b, :, :length].swapaxes(0, 1)
         called[f"{x}_pages"] = pages.transpose(["PLHD".index(a) for a in settings.page_layout])
+    if settings.unused_pages == -1 and pick("unused pages", ("any", -1)) == -1:
+        table[np.arange(most) * size >= np.array(lengths)[:, None]] = -1
     return called | {"page_table": table, "lengths": np.array(lengths, dtype=np.int32)}
+
+
+def _paged_batch_call(pick: Picker, case: Case, settings: Settings) -> dict[str, Any]:
+    return _paged_call(pick, case, settings) | {"q": settings.arrange("q", case["q"])}
+
+
+def _paged_packed_call(pick: Picker, case: Case, settings: Settings) -> dict[str, Any]:
+    counts = [t for t, _ in case["lengths"]]
+    return _paged_call(pick, case, settings) | {
+        "q": _packed_arrange(case, "q", case["q"], settings),
+        "cu_seqlens_q": np.cumsum([0, *counts], dtype=np.int32),
+        "max_seqlen_q": max(counts),
+    }
+
+
+def with_common_start(pick: Picker, case: Case) -> Case:
+    """At times every sequence begins as the first does, so that they can share pages."""
+    if len(case["lengths"]) < 2 or not pick("common start", (False, True)):
+        return case
+    n_keys = max(1, case["lengths"][0][1] * 3 // 4)
+    keys = {x: case[x].copy() for x in "kv"}
+    for array in keys.values():
+        array[1:, :, :n_keys] = array[0, :, :n_keys]
+    return replace(case.but(**keys), regimes=(*case.regimes, "sequences with a common start"))
 
 
 BATCH = Interface("attention", ("q", "k", "v"), _batch_call, _batch_arrange)
@@ -104,10 +140,19 @@ PACKED = Interface(
 PAGED = Interface(
     "paged_attention",
     ("q", "k_pages", "v_pages", "page_table", "lengths"),
-    _paged_call,
+    _paged_batch_call,
     _batch_arrange,
     options=UNMASKED,
     defaults={"align": "bottom-right", "hidden_nan": True},
     ragged="keys",
     gradients=False,
+    is_paged=True,
+)
+PAGED_AND_PACKED = replace(
+    PAGED,
+    call=_paged_packed_call,
+    arrange=_packed_arrange,
+    extras=("cu_seqlens_q", "max_seqlen_q"),
+    defaults={**PAGED.defaults, "layout": "LHD"},
+    ragged="both",
 )

@@ -40,7 +40,7 @@ def evaluate(case: Case, gradients: bool = False) -> dict[str, Array]:
     return results
 
 
-def in_reach(case: Case, queries: slice = slice(None), shift: int = 0) -> Mask:
+def in_reach(case: Case, queries: slice | Array = slice(None), shift: int = 0) -> Mask:
     """What causal, the window and the lengths allow, `shift` keys on.  -> (B or 1, 1, T, S)"""
     _, _, n_queries, n_keys = sizes(case)
     i, j = np.arange(n_queries)[queries, None], np.arange(n_keys)

@@ -58,6 +58,7 @@ def paged_attention(
     lengths: ArrayLike,
     *,
     align: Align = "bottom-right",
+    cu_seqlens_q: ArrayLike | None = None,
     **options: Any,
 ) -> Array:
     """Attention to a cache kept in pages, in any order. The queries are a sequence's last tokens.
@@ -65,7 +66,18 @@ def paged_attention(
     q (B, H, T, K), k_pages (pages, page size, G, K), v_pages (pages, page size, G, V), page_table
     (B, most pages), lengths (B,) -> (B, H, T, V). Key j of sequence b, for j < lengths[b], is in
     slot j % size of page page_table[b, j // size]. No other slot, or entry of the table, is read.
+    With cu_seqlens_q, the queries and the result are packed as in `packed_attention`.
     """
+    if cu_seqlens_q is not None:
+        (q,), table = _arrays(3, "(tokens, heads, width)", q=q), np.asarray(page_table)
+        spans, counts = _spans("cu_seqlens_q", cu_seqlens_q, q), _whole("lengths", lengths, 1)
+        if not len(spans) == len(table) == len(counts):
+            raise InputError("cu_seqlens_q, page_table and lengths must share a batch")
+        options["align"], pages = align, (k_pages, v_pages)
+        return _end_to_end(
+            paged_attention(_heads_first(q[own]), *pages, table[[b]], counts[[b]], **options)
+            for b, own in enumerate(spans)
+        )
     (q,) = _arrays(4, "(batch, heads, queries, width)", q=q)
     caches = _arrays(4, "(pages, page size, heads, width)", k_pages=k_pages, v_pages=v_pages)
     _refuse_masks(options)

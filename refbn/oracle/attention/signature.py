@@ -16,16 +16,20 @@ SPELLINGS = {
     "causal": ("causal", "is_causal"),
     "scale": ("scale", "sm_scale", "softmax_scale"),
     "window": ("window", "window_size", "local_window_size", "left_window_size"),
-    "softcap": ("softcap", "logit_softcap"),
+    "softcap": ("softcap", "logit_softcap", "logits_soft_cap"),
     "sinks": ("sinks", "s_aux"),
 }
 # Keywords that switch on what a setting declares.
-FLAGS = {"grouped": "enable_gqa", "lse": "return_lse"}
+FLAGS = {
+    "grouped": ("enable_gqa",),
+    "lse": ("return_lse", "return_residual", "return_softmax_lse", "return_attn_probs"),
+}
 # What a preset's own function takes, for a wrapper that only says **kwargs.
 PRESET_KEYWORDS = {
     "torch": ("attn_mask", "is_causal", "scale", "enable_gqa"),
     "jax": ("bias", "mask", "scale", "is_causal", "local_window_size"),
     "onnx": ("attn_mask", "is_causal", "scale", "softcap", "left_window_size", "right_window_size"),
+    "flash": ("softmax_scale", "causal", "window_size", "softcap"),
 }
 
 
@@ -51,7 +55,7 @@ def read_signature(
     asked = [*(settings.options or ()), *settings.names]
     if foreign := [option for option in asked if option not in spellings]:
         raise InputError(f"check_{interface.name} cannot exercise {listing(foreign)}")
-    own = ["right_window_size", *FLAGS.values(), *interface.extras]
+    own = ["right_window_size", *FLAGS["grouped"], *FLAGS["lse"], *interface.extras]
     known = [name for names in spellings.values() for name in names] + own
     rest = keywords(function, interface.inputs, known, shown=interface.options)
 
@@ -84,7 +88,7 @@ def read_signature(
         notes.append(f"Not exercised: {', '.join(idle)}.")
     if others := [name for name in rest if name not in {*names.values(), *own}]:
         notes.append(f"Left at their defaults: {', '.join(others)}.")
-    flags = {setting: keyword for setting, keyword in FLAGS.items() if keyword in rest}
+    flags = {setting: each for setting, names in FLAGS.items() for each in names if each in rest}
     extras = tuple(name for name in interface.extras if name in rest)
     return Signature(names, frozenset(always), flags, extras, tuple(notes))
 

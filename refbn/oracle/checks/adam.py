@@ -7,6 +7,7 @@ import numpy as np
 
 from refbn import nn
 from refbn.nn.layer import Array
+from refbn.oracle.checks.noisy import with_typical_errors
 from refbn.oracle.engine.arrays import numbers
 from refbn.oracle.engine.choices import Picker
 from refbn.oracle.engine.kind import Case, Expected, Kind, Mistake, Results
@@ -87,7 +88,8 @@ def check_adam(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[
         )
         e_p = c["lr"] / (1 - b1**t) * e_ratio + 3 * u * abs(c["parameter"]) + precision.eta
         pairs = zip(RESULTS, (p, m, v), (e_p, e_m, e_v), strict=True)
-        return {name: Expected(value, SAFETY * error) for name, value, error in pairs}
+        bounded = {name: Expected(value, SAFETY * error) for name, value, error in pairs}
+        return with_typical_errors(bounded, _step, c, precision)
 
     kind = Kind(
         "adam",

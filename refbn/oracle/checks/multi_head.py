@@ -10,11 +10,12 @@ from refbn import nn
 from refbn.nn.layer import Array
 from refbn.oracle.attention.bounds.steps import forward_steps
 from refbn.oracle.attention.bounds.worst_case import forward_bounds
+from refbn.oracle.checks.noisy import with_typical_errors
 from refbn.oracle.engine.arrays import SHORT, length_regime, numbers
 from refbn.oracle.engine.choices import Picker
 from refbn.oracle.engine.kind import Case, Expected, Kind, Mistake
 from refbn.oracle.engine.outcome import Report
-from refbn.oracle.engine.precision import SAFETY, precision_of
+from refbn.oracle.engine.precision import SAFETY, Precision, precision_of
 from refbn.oracle.engine.runner import Run, run_check
 from refbn.oracle.user_code.parameters import keyword_for
 
@@ -46,7 +47,9 @@ def check_multi_head(
         regimes = (length_regime(length), f"{heads} heads", *["causal"] * any(options.values()))
         return Case({**inputs, "n_heads": heads}, options, regimes=regimes)
 
-    def expect(case: Case, gradients: bool) -> dict[str, Expected]:
+    def expect(
+        case: Case, gradients: bool, precision: Precision = precision
+    ) -> dict[str, Expected]:
         x, split = case["x"], partial(nn.split_heads, n_heads=case["n_heads"])
         rounding = x.shape[-1] * precision.w + precision.u
         q, k, v = (split(x @ case[name]) for name in WEIGHTS[:3])
@@ -59,11 +62,12 @@ def check_multi_head(
         e_heads += e_v.max(axis=-2, keepdims=True)
         e_heads += rounding * abs(nn.attention(q, k, v, **inner.options)[0])
         bound = nn.concat_heads(e_heads) @ abs(case["wo"]) + precision.eta
-        return {"out": Expected(_output(case), SAFETY * bound)}
+        bounded = {"out": Expected(_output(case), SAFETY * bound)}
+        return with_typical_errors(bounded, lambda c: {"out": _output(c)}, case, precision)
 
-    return run_check(
-        Kind("multi_head", precision, build, expect, MISTAKES), fn, run, dtype=precision.name
-    )
+    in_tf32 = partial(expect, precision=precision_of("tf32"))
+    kind = Kind("multi_head", precision, build, expect, MISTAKES, expect_in_tf32=in_tf32)
+    return run_check(kind, fn, run, dtype=precision.name)
 
 
 def _output(case: Case, scale: float | None = None) -> Array:

@@ -10,7 +10,16 @@ from refbn import nn
 from refbn.errors import require_number
 from refbn.nn.arrays import unbroadcast
 from refbn.nn.layer import Array, Output
-from refbn.oracle.engine.arrays import LAYOUTS, LENGTHS, length_regime, numbers, stored
+from refbn.oracle.checks.noisy import with_typical_errors
+from refbn.oracle.engine.arrays import (
+    EDGES,
+    LAYOUTS,
+    SHORT,
+    length_regime,
+    numbers,
+    stored,
+    upstream,
+)
 from refbn.oracle.engine.choices import Picker
 from refbn.oracle.engine.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
 from refbn.oracle.engine.outcome import Report
@@ -19,7 +28,10 @@ from refbn.oracle.engine.runner import Run, run_check
 from refbn.oracle.user_code.parameters import keyword_for
 
 # As far from zero as a row of whole numbers can lie and still be told apart with room to spare.
-OFFSETS = {"float64": 10**9, "float32": 40_000, "float16": 100, "bfloat16": 20}
+OFFSETS = {"float64": 10**9, "float32": 40_000, "tf32": 100, "float16": 100, "bfloat16": 20}
+REGIMES = ("plain", "plain", "tiny", "large", "constant", "offset", "offset")
+# In half precision, a stored mean leaves constant rows and those far from zero inconclusive.
+HALF_REGIMES = (*("plain", "plain", "shifted", "tiny", "large") * 8, "constant", "offset")
 
 
 def check_layer_norm(
@@ -43,10 +55,13 @@ def _check(
     names = keyword_for(fn, inputs, eps=("eps", "epsilon"))
 
     def build(pick: Picker) -> Case:
-        shape = (*pick("batch", [(1,), (2,), (2, 3), (40,)]), pick("width", (*LENGTHS, 768, 1025)))
-        regime = pick("x", ("plain", "plain", "tiny", "large", "constant", "offset", "offset"))
+        shape = (
+            *pick("batch", [(1,), (2,), (2, 3), (40,)]),
+            pick("width", (*SHORT, *EDGES, 768, 1025)),
+        )
+        regime = pick("x", REGIMES if precision.u < 1e-6 else HALF_REGIMES)
         factor = {"tiny": 2.0**-9, "large": 300, "constant": 0}.get(regime, 1)
-        shift = {"offset": OFFSETS[precision.name], "constant": 3}.get(regime, 0)
+        shift = {"offset": OFFSETS[precision.name], "constant": 3, "shifted": 1}.get(regime, 0)
         arrays = {
             "x": stored(
                 precision.round(factor * numbers(pick, "x", shape) + shift), pick("memory", LAYOUTS)
@@ -54,7 +69,7 @@ def _check(
         }
         arrays |= {each: precision.round(numbers(pick, each, shape[-1:])) for each in inputs[1:]}
         eps = pick("eps", (epsilon, 1e-6, 1e-2, 1.0)) if names else epsilon
-        d_out = precision.round(numbers(pick, "d_out", shape))
+        d_out = upstream(pick, shape, precision)
         gradients = tuple(f"d{n}" for n in inputs)
         meaning = Case(arrays, {"eps": eps}, d_out)
         regimes = (length_regime(shape[-1]).replace("lengths", "widths"), f"{regime} rows")
@@ -77,16 +92,31 @@ def _layer(c: Case) -> Output[tuple[Any, Array]]:
     return nn.layer_norm(nn.LayerNorm(c["gain"], c["bias"], c["eps"]), c["x"])
 
 
+def _results(c: Case) -> dict[str, Array]:
+    y, backward = _layer(c)
+    d_norm, dx = backward(c.d_out)
+    d_bias = {} if c["bias"] is None else {"dbias": d_norm.bias}
+    return {"out": y, "dx": dx, "dgain": d_norm.gain, **d_bias}
+
+
+def _in_one_pass(c: Case) -> dict[str, Array]:
+    """As kernels order it. The layer centres dx last, which would cancel an error in the mean."""
+    centred, dz = _centred(c), c.d_out * c["gain"]
+    r = np.sqrt(_mean(centred**2) + c["eps"])
+    z, mean = centred / r, 0 if c["bias"] is None else _mean(dz)
+    return _results(c) | {"dx": (dz - mean - z * _mean(dz * z)) / r}
+
+
 def _mean(x: Array) -> Array:
-    return np.asarray(x.mean(axis=-1, keepdims=True))
+    return np.asanyarray(x.mean(axis=-1, keepdims=True))
 
 
 def _centred(c: Case) -> Array:
-    return np.asarray(c["x"] - (0 if c["bias"] is None else _mean(c["x"])))
+    return np.asanyarray(c["x"] - (0 if c["bias"] is None else _mean(c["x"])))
 
 
 def _expect(c: Case, gradients: bool, precision: Precision) -> dict[str, Expected]:
-    (y, backward), dy = _layer(c), np.asarray(c.d_out)
+    values, dy = _results(c), np.asarray(c.d_out)
     x, gain, eps, centred = c["x"], abs(c["gain"]), c["eps"], _centred(c)
     summed = (x.shape[-1] + 2) * precision.w + 3 * precision.u
     # A mean that is off by e moves every centred value by e, but the variance only by about e r.
@@ -103,19 +133,18 @@ def _expect(c: Case, gradients: bool, precision: Precision) -> dict[str, Expecte
     )
     z = abs(centred) * inverse
     e_z = e_mean * highest + abs(centred) * e_inverse + 3 * precision.u * z + precision.eta
-    errors = {"out": gain * e_z + precision.u * abs(y)}
+    errors = {"out": gain * e_z + precision.u * abs(values["out"])}
 
-    (d_norm, dx), dz = backward(dy), abs(dy) * gain
+    dz = abs(dy) * gain
     terms = dz + _mean(dz) + z * _mean(dz * z)
     e_terms = summed * terms + e_z * _mean(dz * z) + (z + e_z) * _mean(dz * e_z) + 3 * precision.eta
     over_rows = dy.size // len(gain) * max(precision.w, precision.u / 4) + 2 * precision.u
     errors["dx"] = e_terms * highest + 3 * terms * e_inverse
     errors["dgain"] = unbroadcast(abs(dy) * (e_z + over_rows * z) + precision.eta, gain.shape)
     errors["dbias"] = unbroadcast(abs(dy) * over_rows, gain.shape)
-    values = {"out": y, "dx": dx, "dgain": d_norm.gain, "dbias": getattr(d_norm, "bias", 0)}
-    return {
-        name: Expected(values[name], SAFETY * (e + precision.eta)) for name, e in errors.items()
-    }
+    bounded = {k: Expected(x, SAFETY * (errors[k] + precision.eta)) for k, x in values.items()}
+    running_terms = dict.fromkeys(["dgain", "dbias"], dy.size // len(gain))
+    return with_typical_errors(bounded, _in_one_pass, c, precision, running_terms)
 
 
 def _mistakes(precision: Precision) -> dict[str, Mistake]:

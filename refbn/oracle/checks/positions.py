@@ -9,7 +9,8 @@ import numpy as np
 from refbn import nn
 from refbn.nn.layer import Array
 from refbn.nn.positions import angles, rotate
-from refbn.oracle.engine.arrays import LAYOUTS, SHORT, numbers, stored
+from refbn.oracle.checks.noisy import with_typical_errors
+from refbn.oracle.engine.arrays import LAYOUTS, SHORT, numbers, stored, upstream
 from refbn.oracle.engine.choices import Picker
 from refbn.oracle.engine.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
 from refbn.oracle.engine.outcome import Report
@@ -49,7 +50,8 @@ def check_sinusoids(
 
     def expect(c: Case, gradients: bool) -> dict[str, Expected]:
         error = _angle_error(c, c["width"], precision) + precision.u + precision.eta
-        return {"out": Expected(encoded(c), SAFETY * laid_out(error, error, c["width"]))}
+        bounded = {"out": Expected(encoded(c), SAFETY * laid_out(error, error, c["width"]))}
+        return with_typical_errors(bounded, lambda own: {"out": encoded(own)}, c, precision)
 
     def odd(c: Case) -> Array:
         return np.where(c["width"] % 2, UNPREDICTABLE, encoded(c))
@@ -87,7 +89,7 @@ def check_rotary(
             pick("width", (2, 4, 6, 8, 64, 128)),
         )
         x = stored(precision.round(numbers(pick, "x", shape)), pick("memory", LAYOUTS))
-        d_out = precision.round(numbers(pick, "d_out", shape))
+        d_out = upstream(pick, shape, precision)
         return Case({"x": x, "positions": positions}, options, d_out, ("dx",), regimes)
 
     def turned(c: Case, angle: Array | None = None, side_by_side: bool = interleaved) -> Array:
@@ -95,15 +97,19 @@ def check_rotary(
         return rotate(c["x"], np.cos(angle), np.sin(angle), side_by_side)
 
     def expect(c: Case, gradients: bool) -> dict[str, Expected]:
-        y, backward = nn.rotary(c["x"], c["positions"], base=_base(c), interleaved=interleaved)
         error = _angle_error(c, c["x"].shape[-1], precision) + 3 * precision.u
 
         def bound(z: Array) -> Array:  # error times the size of the pair
             size = abs(z) + abs(rotate(z, 0.0, 1.0, interleaved))
             return np.asarray(SAFETY * (rotate(size, error, 0.0, interleaved) + 2 * precision.eta))
 
-        dy = np.asarray(c.d_out)
-        return {"out": Expected(y, bound(c["x"])), "dx": Expected(backward(dy), bound(dy))}
+        bounds = {"out": bound(c["x"]), "dx": bound(np.asarray(c.d_out))}
+        bounded = {name: Expected(value, bounds[name]) for name, value in results(c).items()}
+        return with_typical_errors(bounded, results, c, precision)
+
+    def results(c: Case) -> dict[str, Array]:
+        y, backward = nn.rotary(c["x"], c["positions"], base=_base(c), interleaved=interleaved)
+        return {"out": y, "dx": backward(c.d_out)}
 
     mistakes: dict[str, Mistake] = {
         OTHER_LAYOUT: lambda c: turned(c, side_by_side=not interleaved),

@@ -9,7 +9,8 @@ from refbn import nn
 from refbn.nn.layer import Array
 from refbn.oracle.attention.bounds.worst_case import softmax_bounds
 from refbn.oracle.attention.cases.masks import build_mask
-from refbn.oracle.engine.arrays import LAYOUTS, LENGTHS, length_regime, numbers, stored
+from refbn.oracle.checks.noisy import with_typical_errors
+from refbn.oracle.engine.arrays import LAYOUTS, LENGTHS, length_regime, numbers, stored, upstream
 from refbn.oracle.engine.choices import Picker
 from refbn.oracle.engine.kind import UNPREDICTABLE, Case, Expected, Kind, Mistake
 from refbn.oracle.engine.outcome import Report
@@ -32,7 +33,7 @@ def check_softmax(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpa
             x = np.where(mask | ~mask.any(axis=-1, keepdims=True), x, -np.inf)
         inputs = {"x": stored(precision.round(x), pick("memory", LAYOUTS))}
         regimes = [length_regime(shape[-1]), *["-inf"] * masked, *["shifted"] * bool(shift)]
-        d_out = precision.round(numbers(pick, "d_out", shape))
+        d_out = upstream(pick, shape, precision)
         return Case(inputs, dict.fromkeys(axis.values(), -1), d_out, ("dx",), tuple(regimes))
 
     def expect(case: Case, gradients: bool) -> dict[str, Expected]:
@@ -41,14 +42,20 @@ def check_softmax(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpa
         e_p = softmax_bounds(case["x"], p, 0, precision).normalised + rounding * p + precision.eta
         mean, e_mean = np.vecdot(p, g)[..., None], np.vecdot(e_p, g)[..., None]
         e_dx = (e_p + rounding * p) * (g + mean) + (p + e_p) * e_mean + precision.eta
-        return {
+        bounded = {
             "out": Expected(p, SAFETY * e_p),
             "dx": Expected(backward(case.d_out), SAFETY * e_dx),
         }
+        return with_typical_errors(bounded, _results, case, precision)
 
     return run_check(
         Kind("softmax", precision, build, expect, MISTAKES), fn, run, dtype=precision.name
     )
+
+
+def _results(case: Case) -> dict[str, Array]:
+    p, backward = nn.softmax(case["x"])
+    return {"out": p, "dx": backward(case.d_out)}
 
 
 def _unless(case: Case, rows: Array) -> Array:

@@ -4,6 +4,7 @@ import numpy as np
 
 from refbn.nn.layer import Array
 from refbn.oracle.engine.choices import Picker
+from refbn.oracle.engine.precision import Precision
 
 SHORT = (1, 2, 3, 4, 5, 7, 8, 9)
 EDGES = (15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 127, 128, 129, 200, 255, 256, 257, 300, 513)
@@ -44,6 +45,11 @@ def stored(array: Array, layout: str) -> Array:
         view[...] = array
         return view
     return np.array(array, order="C")
+
+
+def upstream(pick: Picker, shape: tuple[int, ...], precision: Precision) -> Array:
+    """Autograd often hands a backward pass a view."""
+    return stored(precision.round(numbers(pick, "d_out", shape)), pick("d_out memory", LAYOUTS))
 
 
 def as_if_contiguous(array: Array) -> Array:

@@ -155,12 +155,14 @@ def _fit(kind: Kind, model: Model, verdict: Verdict, name: str) -> Fit | None:
 
 
 def _is_guess(fit: Fit, verdict: Verdict, name: str) -> bool:
-    """A model that predicts no value is confirmed only by a NaN, an infinity or a row of zeros."""
+    """A model that predicts no value is confirmed only by a NaN, an infinity or a line of zeros."""
     got, right = verdict.results[name], verdict.expected[name]
     if not (verdict.wrong and fit.left_open) or got.shape != right.value.shape:
         return False
     along = right.rows.along if right.rows else ()
+    across = tuple(axis for axis in range(got.ndim) if axis not in along)
     broken = ~np.isfinite(got) | (got == 0).all(axis=along, keepdims=True)
+    broken |= (got == 0).all(axis=across, keepdims=True)
     return not (broken & (error_share(got, right.value, right.tolerance) > 1)).any()
 
 

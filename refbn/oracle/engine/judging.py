@@ -1,6 +1,6 @@
 """Hold each result to two tests: the proven bound on each element, and then the typical error."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -95,6 +95,15 @@ def judge_results(kind: Kind, case: Case, results: Results) -> Verdict:
         if name in results
     }
     return compare(case, results, expected, kind.precision.largest)
+
+
+def is_like_tf32(kind: Kind, verdicts: Sequence[Verdict]) -> bool:
+    """Whether the same results, which fail as float32, would all pass as TF32."""
+    failures = [verdict for verdict in verdicts if verdict.failed]
+    if kind.precision.name != "float32" or kind.expect_in_tf32 is None:
+        return False
+    other = replace(kind, expect=kind.expect_in_tf32)
+    return all(v.test and not judge_results(other, v.case, v.results).failed for v in failures)
 
 
 def compare(

@@ -140,5 +140,6 @@ class Kind:
     misreadings: Mapping[str, Mistake] = field(default_factory=dict)
     # For a choice that cannot change the right answer: the mistake, if the failure needs it.
     causes: Mapping[str, str] = field(default_factory=dict)
+    expect_in_tf32: Callable[[Case, bool], Mapping[str, Expected]] | None = None  # if it multiplies
     # The same check under one more setting, each. True: the function raised, so add restrictions.
     variants: Callable[[bool], Iterable[tuple[str, Kind]]] = lambda raised: ()

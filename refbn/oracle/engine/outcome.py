@@ -31,9 +31,10 @@ class CheckFailed(AssertionError):
 
     def __str__(self) -> str:
         title = "The smallest failing input found" if self.replay else "The input"
+        has_bound = self.kind != "matches"
         parts = [
             wrap(f"FAILED {self.kind} in {self.dtype}: {self.fault}."),
-            wrap(f"{TESTS.get(self.test or '', '')} {self.where}".strip()),
+            wrap(f"{TESTS.get(self.test or '', '') * has_bound} {self.where}".strip()),
             wrap(self.advice),
             self.call and f"{title}:\n{self.call}",
             self.replay and f"To replay it:\n{textwrap.indent(self.replay, '  ')}",

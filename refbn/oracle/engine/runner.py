@@ -16,9 +16,10 @@ from refbn.oracle.engine.investigation import (
     investigate,
     settings_that_pass,
 )
-from refbn.oracle.engine.judging import TYPICAL, Verdict, judge
+from refbn.oracle.engine.judging import TYPICAL, Verdict, is_like_tf32, judge
 from refbn.oracle.engine.kind import Case, Kind
 from refbn.oracle.engine.outcome import CheckFailed, Report
+from refbn.oracle.engine.precision import TF32_ADVICE
 from refbn.oracle.engine.tally import Tally
 from refbn.oracle.user_code.adapters import Adapter, prepared
 from refbn.oracle.user_code.calling import OtherLibrary, Subject, input_gradients
@@ -111,6 +112,8 @@ def _explained(trial: Trial, first: Outcome, code: Callable[[Recipe], str]) -> C
     smallest, others = investigate(trial, first)
     recipe, verdict = smallest.picker.recipe(), smallest.verdict
     found = failure(trial.kind, verdict, others, code(recipe))
+    if found.mistake is None and is_like_tf32(trial.kind, [first.verdict, verdict, *others]):
+        found.advice = f"{found.advice} {TF32_ADVICE}"
     if verdict.wrong and (cause := cause_by_experiment(trial, smallest)):
         found.mistake, found.advice = cause, f"Likely mistake: {cause}."
     # A mistake that may be a convention names its setting. Any other is a bug under all settings.

@@ -94,11 +94,11 @@ def assert_matches(
         raise fail(f"it gave no {listing(absent)}, only {listing(results) or 'None'}")
     # Autograd often hands a backward pass a view, and only JAX has no strides.
     again = run_kernel("strided")[0] if upstream and library is not in_jax else results
-    if not all(np.array_equal(again.get(name, ()), value) for name, value in results.items()):
-        if (strided := compare(case, again, expected, precision.largest)).failed:
-            fault, where, _ = describe_failure(strided, precision)
-            found = fail(fault, STRIDES_ADVICE, test=strided.test and TYPICAL, where=where)
-            raise replace(found, mistake=IGNORES_STRIDES)
+    is_same = all(np.array_equal(again.get(name, ()), value) for name, value in results.items())
+    if not is_same and (strided := compare(case, again, expected, precision.largest)).failed:
+        fault, where, _ = describe_failure(strided, precision)
+        found = fail(fault, STRIDES_ADVICE, test=strided.test and TYPICAL, where=where)
+        raise replace(found, mistake=IGNORES_STRIDES)
     if (lax := sorted(verdict.inconclusive)) and (
         len(lax) == len(expected) or not allow_inconclusive
     ):
@@ -226,7 +226,9 @@ def _run_kernel(
         with warnings.catch_warnings(action="ignore"):
             ran = run(fn, inputs, names, None)
         results = {name: _numbers(value) for name, value in ran.outputs.items()}
-        fits = all(np.shape(results.get(name)) == dy.shape for name, dy in upstream.items())
+        fits = all(
+            getattr(results.get(name), "shape", None) == dy.shape for name, dy in upstream.items()
+        )
         detached = [name for name in upstream if name not in ran.differentiable or not ran.backward]
         if ran.backward and upstream and fits and not detached:
             doing = "its backward pass" + ", given a strided gradient," * (layout == "strided")

@@ -22,8 +22,8 @@ EXACT = """reshape transpose broadcast_in_dim squeeze expand_dims concatenate st
 STEPS = "lt le gt ge top_k sort argmax argmin floor ceil round sign"
 ELEMENTARY = "add add_any sub mul div sqrt rsqrt square integer_pow convert_element_type"
 COMPOUND = """exp exp2 expm1 log log1p logistic tanh sin cos tan sinh cosh asin acos atan atan2
-    asinh erf erfc erf_inv lgamma digamma pow cbrt reduce_sum reduce_prod cumsum cumprod cumlogsumexp
-    dot_general conv_general_dilated reduce_window_sum scatter-add"""
+    asinh erf erfc erf_inv lgamma digamma pow cbrt reduce_sum reduce_prod cumsum cumprod
+    cumlogsumexp dot_general conv_general_dilated reduce_window_sum scatter-add"""
 SORTS = {
     name: sort
     for sort, names in {"exact": EXACT, "step": STEPS, "once": ELEMENTARY, "many": COMPOUND}.items()

@@ -24,6 +24,7 @@ REFUSED = {"interp", "bincount", "histogram", "trapezoid", "cov", "corrcoef"}
 
 
 class Noisy(np.ndarray[Any, Any]):
+    watches_operations = True  # so the layers of refbn.nn do not make it a plain array
     noise: Noise
     u: float  # the roundoff of what is computed from it
 

@@ -190,7 +190,7 @@ def _classified(operation: Any) -> tuple[str, str, bool]:
         raise not_understood(str(operation), is_random=True)
     if operation.is_view or tags.inplace_view in operation.tags:
         return name, "view", in_place
-    if operation.namespace != "aten" or any(x.is_out for x in operation._schema.arguments):
+    if operation.namespace != "aten" or str(operation).endswith("out"):
         return name, "unknown", in_place
     forward = name.removesuffix("_data").removesuffix("_backward")
     is_backward = "compound" in (SORTS.get(forward), SORTS.get(f"{forward}_forward"))

@@ -13,7 +13,6 @@ u is the roundoff of the inputs' format for all that depends on a floating input
 rest, such as a table of angles, which no kernel computes in half precision.
 """
 
-import copy
 import math
 import random
 from collections.abc import Callable
@@ -26,24 +25,28 @@ from refbn.nn.layer import Array
 from refbn.oracle.engine.precision import Precision
 
 FEWEST_UNITS = 4  # of w: exp and division may be this far off
-POOL, SPARE = 2**20, 2**16  # random numbers are cut from a pool, which is faster than drawing them
+POOL, SPARE = 2**20, 2**12  # random numbers are cut from a pool, which is faster than drawing them
 
 
 class Noise:
     """For one run. `gain` multiplies every error, and at 0 the run is exact."""
 
-    def __init__(self, precision: Precision, seed: int = 0, gain: float = 1.0) -> None:
+    def __init__(
+        self,
+        precision: Precision,
+        seed: int = 0,
+        run: int = 0,
+        gain: float = 1.0,
+        pools: Any = None,
+    ) -> None:
         self.precision, self.gain = precision, gain
         self.steps = 0  # how many operations so far could jump, as a comparison or a top-k can
-        self._seed, self._offsets = seed, random.Random(seed)
-        self._pools: dict[tuple[int, float], Array] = {}
+        self._seed, self._offsets = seed, random.Random(f"{seed} {run}")
+        self._pools: dict[tuple[int, float], Array] = {} if pools is None else pools
 
-    def for_run(self, number: int, gain: float = 1.0) -> "Noise":
+    def for_run(self, run: int, gain: float = 1.0) -> "Noise":
         """Runs of the same number have the same errors, but for their gains."""
-        other = copy.copy(self)
-        other.gain, other.steps = gain, 0
-        other._offsets = random.Random(f"{self._seed} {number}")
-        return other
+        return Noise(self.precision, self._seed, run, gain, self._pools)
 
     def disturbed(
         self, x: Any, u: float, terms: int = 0, convert: Callable[[Array], Any] = np.asarray
@@ -67,7 +70,9 @@ class Noise:
     def _uniform(self, shape: tuple[int, ...], centre: int, radius: float) -> Array:
         n, start = math.prod(shape), self._offsets.randrange(SPARE)
         if n > POOL:
-            return centre + radius * np.random.default_rng(start).uniform(-1, 1, shape)
+            return centre + radius * np.random.default_rng(self._offsets.getrandbits(63)).uniform(
+                -1, 1, shape
+            )
         if len(self._pools.get((0, 1), ())) < n + SPARE:
             self._pools.clear()
             self._pools[0, 1] = np.random.default_rng(self._seed).uniform(-1, 1, 2 * n + SPARE)

@@ -10,9 +10,10 @@ from refbn.nn.layer import Array
 from refbn.oracle.engine.kind import Case
 from refbn.oracle.engine.outcome import CheckFailed, Report, wrap
 from refbn.oracle.engine.precision import Precision
+from refbn.oracle.formulas.noise import Noise
 from refbn.oracle.ports import mistakes
 from refbn.oracle.ports.mistakes import Mistake
-from refbn.oracle.ports.rounding import Noise, typical_errors
+from refbn.oracle.ports.rounding import tokens, typical_errors
 from refbn.oracle.ports.stages import OneBlock, Run, Stage, count_states, stages
 from refbn.pretrained import LanguageModel
 from refbn.progress import Progress, steps
@@ -40,14 +41,14 @@ class Trial:
 
     def __init__(self, stage: Stage, at: int, runs: Sequence[Run], noise: Noise) -> None:
         self.stage, self.inputs = stage, [stage.inputs(run, at) for run in runs]
-        self.got = _tokens([run.states[at] for run in runs])
+        self.got = tokens([run.states[at] for run in runs])
         exact = [stage(*given) for given in self.inputs]
-        self.exact = _tokens(exact)
+        self.exact = tokens(exact)
         self.typical = typical_errors(stage, self.inputs, exact, noise)
         self.errors = (self.got - self.exact) / self.typical
 
     def errors_from(self, other: Stage) -> Array:
-        expected = _tokens([other(*given) for given in self.inputs])
+        expected = tokens([other(*given) for given in self.inputs])
         return np.asarray((self.got - expected) / self.typical)
 
     def fitted_scale(self, rounds: int) -> Iterator[Mistake]:
@@ -76,7 +77,7 @@ class Trial:
 def judge(
     lm: LanguageModel, runs: Sequence[Run], precision: Precision, progress: Progress | None = None
 ) -> Report:
-    noise, closest = Noise(precision, np.random.default_rng(0)), 0.0
+    noise, closest = Noise(precision), 0.0
     names, lax = [], []
     for at, stage in zip(steps(range(count_states(lm)), progress), stages(lm), strict=True):
         trial = Trial(stage, at, runs, noise)
@@ -138,10 +139,6 @@ def _failure(
         where=where,
         block=trial.stage.block,
     )
-
-
-def _tokens(states: Sequence[Array]) -> Array:
-    return np.concatenate([each.reshape(-1, each.shape[-1]) for each in states])
 
 
 def _rms(x: Array) -> float:

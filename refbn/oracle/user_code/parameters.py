@@ -12,9 +12,13 @@ Parameter = inspect.Parameter
 
 
 def keywords(
-    function: Any, inputs: Sequence[str], known: Sequence[str] = (), shown: Sequence[str] = ()
+    function: Any,
+    inputs: Sequence[str],
+    known: Sequence[str] | None = (),
+    shown: Sequence[str] = (),
 ) -> dict[str, Parameter]:
-    """The parameters after the positional inputs. Any that is required must be a known one."""
+    """The parameters after the positional inputs. Any that is required must be a known one, unless
+    `known` is None."""
     function = unwrapped(function)
     function = unwrapped(function.function) if isinstance(function, Adapter) else function
     if not callable(function):
@@ -24,7 +28,7 @@ def keywords(
     except (TypeError, ValueError):  # compiled code may have none
         return {"kwargs": Parameter("kwargs", Parameter.VAR_KEYWORD)}
     wanted = f"it must take ({', '.join(inputs)})" + (
-        f" and may take {', '.join(shown or known)}" if known else ""
+        f" and may take {', '.join(shown or known or ())}" if known else ""
     )
     try:
         taken = signature.bind_partial(*inputs).arguments
@@ -39,7 +43,10 @@ def keywords(
         required = (
             parameter.default is Parameter.empty and parameter.kind is not Parameter.VAR_KEYWORD
         )
-        if required and (name not in known or parameter.kind is Parameter.POSITIONAL_ONLY):
+        is_known = known is None or (
+            name in known and parameter.kind is not Parameter.POSITIONAL_ONLY
+        )
+        if required and not is_known:
             raise InputError(
                 f"the signature {signature} cannot be used, since the check has no value for "
                 f"{name!r}: {wanted}. Give it a default, or wrap the function"

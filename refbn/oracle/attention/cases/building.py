@@ -49,7 +49,8 @@ def build(
     n = pick_sizes(pick, form, settings, ragged)
     options = _plain_options(pick, on, always, n, settings) | dict(settings.fixed)
     scale = score_scale(np.empty(n.width), options.get("scale"))
-    if settings.causal_scale_positive and options.get("causal") and scale <= 0:
+    is_causal = settings.causal_scale_positive and options.get("causal")
+    if (settings.scale_positive or is_causal) and scale <= 0:
         return None
     options |= _array_options(pick, on, always, n, precision, settings)
     if ragged:

@@ -1,0 +1,141 @@
+"""A part of a call that is too large to judge whole.
+
+An output row, and its dq, need only that query and the keys of its head. So rows can be sampled.
+But dk and dv add up over every query of a group of heads, so they are judged only for whole groups.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refbn.errors import InputError, listing
+from refbn.nn.layer import Array
+from refbn.oracle.attention.conventions import Settings
+from refbn.oracle.attention.meaning import in_reach
+from refbn.oracle.engine.kind import Case
+
+MAX_SCORES = 2**26  # that are judged, unless the caller says otherwise
+TILES = (16, 32, 64, 128, 256)
+FEWEST_ROWS = 64  # in a head that is sampled by rows
+MOST_HEADS = 16  # that are sampled by rows
+
+
+class Part(NamedTuple):
+    """Of one batch entry: some heads that share one key head, and some of their queries."""
+
+    entry: int
+    heads: range
+    key_head: int
+    queries: Array | None  # None is all of them, and then the heads are a whole group
+
+    def cut(self, array: Any, layout: str, of_keys: bool) -> Any:
+        """Of an array in the caller's layout and library, so that only this much is ever copied."""
+        heads = range(self.key_head, self.key_head + 1) if of_keys else self.heads
+        spans = {"B": slice(self.entry, self.entry + 1), "H": slice(heads.start, heads.stop)}
+        if not hasattr(array, "shape"):
+            array = np.asarray(array)
+        pairs = zip(layout, array.shape, strict=False)
+        return array[
+            tuple(spans.get(axis, slice(None)) if n > 1 else slice(None) for axis, n in pairs)
+        ]
+
+    def rows(self, array: Array, layout: str) -> Array:
+        """Its queries, of an array that has an axis L for them or one that broadcasts along it."""
+        if self.queries is None or "L" not in layout or array.shape[layout.index("L")] == 1:
+            return array
+        return array.take(self.queries, axis=layout.index("L"))
+
+    def with_rows(self, case: Case) -> Case:
+        """The queries no longer stand at their places, so causal and the window become a mask."""
+        if self.queries is None:
+            return case
+        reach = in_reach(case, self.queries) if case["causal"] or case["window"] else None
+        cut = {
+            x: self.rows(case[x], "BHLS"[-case[x].ndim :])
+            for x in ("q", "mask", "bias")
+            if np.ndim(case[x])
+        }
+        if reach is not None:
+            cut["mask"] = reach & cut.get("mask", True if case["mask"] is None else case["mask"])
+        d_out, d_lse = (x if x is None else self.rows(x, "BHL") for x in (case.d_out, case.d_lse))
+        return replace(case.but(**cut, causal=False, window=None), d_out=d_out, d_lse=d_lse)
+
+    def whereabouts(self, wrong_rows: Array | None) -> str:
+        """What the indices in a failure count."""
+        if self.queries is None:
+            return f"This is of a sample, and indices count within {self}."
+        wrong = self.queries[[] if wrong_rows is None else wrong_rows].tolist()
+        return (
+            f"This is of a sample of {len(self.queries):,} queries of {self}, and indices count "
+            f"within it. In the whole call, the wrong queries are {listing(wrong)}."
+        )
+
+    def __str__(self) -> str:
+        heads = f"head {self.heads[0]}" + f" to {self.heads[-1]}" * (len(self.heads) > 1)
+        return f"batch entry {self.entry}, {heads}"
+
+
+def full_sizes(shapes: Mapping[str, Sequence[int]], settings: Settings) -> tuple[int, ...] | None:
+    """(B, H, G, T, S), or None if the shapes are not those of attention."""
+    if any(len(shape) != len(settings.layout) for shape in shapes.values()):
+        return None
+    q, k = (dict(zip(settings.layout, shapes[name], strict=True)) for name in "qk")
+    sizes = q.get("B", 1), q.get("H", 1), k.get("H", 1), q["L"], k["L"]
+    return sizes if min(sizes) and not sizes[1] % sizes[2] and sizes[0] == k.get("B", 1) else None
+
+
+def choose_parts(sizes: Sequence[int], max_scores: int, wants_sums: bool) -> list[Part]:
+    """Whole groups of heads while they fit, from both ends inwards; then rows of other heads.
+
+    `wants_sums` asks for dk or dv, for which one whole group is judged whatever it costs.
+    """
+    batch, heads, key_heads, n_queries, n_keys = sizes
+    group = heads // key_heads
+    if n_keys > 2**24:
+        raise InputError(f"{n_keys:,} keys are over the limit of {2**24:,}")
+    of_group = group * n_queries * n_keys
+    n_whole = min(max(max_scores * 3 // 4 // of_group, wants_sums), batch * key_heads)
+    groups = [divmod(at, key_heads) for at in _spread(batch * key_heads, n_whole)]
+    parts = [Part(b, range(g * group, (g + 1) * group), g, None) for b, g in groups]
+    left = max(max_scores - n_whole * of_group, max_scores // 16)
+    others = [(b, h) for b, h in np.ndindex(batch, heads) if (b, h // group) not in groups]
+    n_heads = min(len(others), MOST_HEADS, max(left // (FEWEST_ROWS * n_keys), 2))
+    for turn, at in enumerate(_spread(len(others), n_heads)):
+        b, h = others[at]
+        queries = _at_edges(n_queries, max(left // (n_heads * n_keys), 2), turn)
+        parts.append(Part(b, range(h, h + 1), h // group, queries))
+    return parts
+
+
+def coverage(parts: Sequence[Part], sizes: Sequence[int]) -> str:
+    batch, heads, _, n_queries, _ = sizes
+    whole = [part for part in parts if part.queries is None]
+    counts = [len(part.queries) for part in parts if part.queries is not None]
+    n_rows = sum(len(part.heads) for part in whole) * n_queries + sum(counts)
+    said = [f"all of {'; '.join(map(str, whole[:4]))}" + " and more" * (len(whole) > 4)] * bool(
+        whole
+    )
+    said += [f"{max(counts):,} queries in each of {len(counts)} other heads"] if counts else []
+    return (
+        f"It judged a sample of {n_rows / math.prod([batch, heads, n_queries]):.2%} of the rows: "
+        f"{', and '.join(said)}. The first and last queries and those at the edges of tiles are "
+        "among them. dk and dv are judged in whole heads alone. See max_scores=."
+    )
+
+
+def _spread(n: int, count: int) -> list[int]:
+    """So many of range(n), evenly, with the last and then the first among them."""
+    return list(dict.fromkeys(np.linspace(n - 1, 0, count).round().astype(int).tolist()))
+
+
+def _at_edges(n_queries: int, count: int, seed: int) -> Array:
+    """The ends, the first and last edges of tiles of each size, more edges, and then any others."""
+    rng, last = np.random.default_rng(seed), n_queries - 1
+    edges = [edge for tile in TILES for edge in (tile, last // tile * tile)]
+    edges += rng.permutation(np.arange(0, n_queries, TILES[2]))[: count // 4].tolist()
+    wanted = [0, last, *(edge + side for edge in edges for side in (-1, 0))]
+    wanted += rng.permutation(n_queries)[:count].tolist()
+    return np.sort([at for at in dict.fromkeys(wanted) if 0 <= at <= last][:count])

@@ -1,0 +1,231 @@
+"""assert_matches on NumPy. tests/peers/test_matches.py has PyTorch and JAX."""
+
+import numpy as np
+import pytest
+
+from refbn import InputError, nn, oracle
+from refbn.oracle.engine.arrays import as_if_contiguous
+from refbn.oracle.engine.precision import precision_of
+from refbn.oracle.formulas.in_numpy import noisy
+from refbn.oracle.formulas.measuring import deviations
+from refbn.oracle.formulas.noise import Noise
+
+RNG = np.random.default_rng(0)
+X, W = RNG.standard_normal((2, 96, 96))
+HALF = precision_of("float16")
+each_dtype = pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16])
+
+
+def failure(*arguments, **settings):
+    with pytest.raises(oracle.CheckFailed) as caught:
+        oracle.assert_matches(*arguments, **settings)
+    return caught.value
+
+
+def fused(reference, spoil=lambda y: y):
+    """It computes in float32 or better, and stores its result in the dtype of its inputs."""
+
+    def kernel(*inputs):
+        wide = np.promote_types(inputs[0].dtype, np.float32)
+        return spoil(reference(*(x.astype(wide) for x in inputs))).astype(inputs[0].dtype)
+
+    return kernel
+
+
+def scan(x, w):
+    state, states = 0, np.empty_like(x)
+    for t, gate in enumerate(1 / (1 + np.exp(-w))):
+        states[t] = state = gate * state + x[t]
+    return states
+
+
+def add_at(x, w):
+    totals = np.zeros_like(x[:8])
+    np.add.at(totals, np.arange(96) % 8, x * w)
+    return totals
+
+
+FORMULAS = {
+    "gated": lambda x, w: x / (1 + np.exp(-x)) * w,
+    "norm": lambda x, w: (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True) * w[0],
+    "product": lambda x, w: np.tanh(x @ w / 10),
+    "einsum": lambda x, w: np.einsum("ik,jk->ij", x, w) + x.dot(w),
+    "loss": lambda x, w: np.mean(np.log(np.exp(x).sum(-1)) - np.diagonal(x)),
+    "cumsum": lambda x, w: np.concatenate(
+        [np.cumsum(x, 1, np.result_type(x, "f4")), np.where(w > 0, w, x)]
+    ),
+    "length": lambda x, w: (
+        x / np.linalg.norm(x.astype(np.float32) if x.itemsize == 2 else x, axis=1)[:, None]
+    ),
+    "scan": scan,
+    "scatter": add_at,
+}
+
+
+@each_dtype
+@pytest.mark.parametrize("name", FORMULAS)
+def test_eager_and_fused_kernels_pass_and_one_percent_fails(name, dtype):
+    reference, inputs = FORMULAS[name], (X.astype(dtype), W.astype(dtype))
+    for kernel in reference, fused(reference):
+        assert oracle.assert_matches(kernel, reference, *inputs).results == ("out",)
+    found = failure(fused(reference, lambda y: 1.01 * y), reference, *inputs)
+    assert found.test == "typical error"
+    assert "All of out is 1.01" in found.advice
+
+
+@pytest.mark.parametrize(
+    ("formula", "roundings"),
+    [
+        (lambda x: -x.T[::2], 0),
+        (lambda x: x + 0 * x, 0),
+        (lambda x: x * x, 1),
+        (lambda x: x * x * x / x, 3),
+    ],
+)
+def test_the_noise_is_that_of_counting_the_roundings(formula, roundings):
+    exact = {"out": formula(X + 9)}
+    errors = deviations(lambda noise: {"out": formula(noisy(X + 9, noise))}, exact, Noise(HALF))
+    assert np.mean((errors["out"] / exact["out"]) ** 2) / HALF.u**2 == pytest.approx(
+        roundings / 3, rel=0.05
+    )
+
+
+def test_the_noise_is_near_what_real_float16_leaves():
+    x, w = X.astype(np.float16), W.astype(np.float16)
+    for name in "gated", "norm", "scan":
+        formula = FORMULAS[name]
+        exact = {"out": formula(x.astype(float), w.astype(float))}
+        errors = deviations(
+            lambda n, f=formula: {"out": f(noisy(x, n), noisy(w, n))}, exact, Noise(HALF)
+        )
+        assert 0.4 < np.std(formula(x, w) - exact["out"]) / errors["out"].std() < 1.1
+
+
+def test_a_failure_says_which_result_where_and_by_how_much():
+    def reference(x):
+        return {"total": x.sum(0), "square": x * x, "nothing": None}
+
+    def kernel(x):
+        found = reference(x)
+        found["square"][64:, 3] = 7
+        return found
+
+    text = " ".join(str(failure(kernel, reference, X.astype(np.float32))).split())
+    assert "out.square[" in text
+    assert "typical errors off" in text
+    assert "32 of 9,216 elements are over 8 typical errors off, all in out.square[64:96, 3]" in text
+    assert "statistical" in text
+    assert "Passed: out.total" in text
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (lambda x: x[1:], "has shape (95, 96)"),
+        (lambda x: np.where(x > 3, np.nan, 2 * x), "is nan where"),
+        (lambda x: np.where(x > 3, np.inf, 2 * x), "is inf where"),
+        (lambda x: None, "it gave no 'out'"),
+        (lambda x: "text", "not an array of real numbers"),
+        (lambda x: 1 // 0, "it raised ZeroDivisionError"),
+    ],
+)
+def test_other_faults(kernel, words):
+    assert words in failure(kernel, lambda x: 2 * x, X.astype(np.float32)).fault
+
+
+def test_infinities_whole_numbers_and_other_inputs():
+    def reference(x, ids, fill, extra):
+        return np.where(ids > 5, fill, x[ids] * extra["scale"][0]), ids + 1
+
+    inputs = (
+        X[0].astype(np.float16),
+        np.arange(9),
+        -np.inf,
+        {"scale": [W[0, :9].astype(np.float16)]},
+    )
+    assert oracle.assert_matches(reference, reference, *inputs).results == ("out0", "out1")
+    for wrong in (lambda y, n: (np.nan_to_num(y), n)), (lambda y, n: (y, n + (n == 3))):
+        failure(lambda *given, wrong=wrong: wrong(*reference(*given)), reference, *inputs)
+
+
+def test_the_inputs_are_left_as_they_were():
+    def in_place(x):
+        x *= 2
+        return x
+
+    oracle.assert_matches(in_place, in_place, x := X.astype(np.float32))
+    assert (x == X.astype(np.float32)).all()
+
+
+def test_the_gradients_of_a_layer_with_their_strides():
+    def kernel(x, spoil=lambda dy: dy):
+        y, backward = nn.gelu(x)
+        return y, lambda dy: backward(spoil(dy))
+
+    x = X.astype(np.float16)
+    assert oracle.assert_matches(kernel, nn.gelu, x).results == ("out", "dx")
+    assert (
+        "All of dx is 1.01" in failure(lambda x: kernel(x, lambda dy: 1.01 * dy), nn.gelu, x).advice
+    )
+    assert (
+        "ignores the strides" in failure(lambda x: kernel(x, as_if_contiguous), nn.gelu, x).mistake
+    )
+    assert "no backward pass" in failure(lambda x: nn.gelu(x)[0], nn.gelu, x).fault
+
+
+def test_what_cannot_be_judged_is_no_pass():
+    def cancelling(x):
+        return (x + 3000) - 3000, 2 * x
+
+    x = X.astype(np.float16)
+    assert "out0: inconclusive" in failure(cancelling, cancelling, x).fault
+    report = oracle.assert_matches(cancelling, cancelling, x, allow_inconclusive=True)
+    assert (report.results, report.not_checked) == (("out1",), ("out0",))
+    alone = [lambda x: cancelling(x)[0]] * 2
+    assert "inconclusive" in failure(*alone, x, allow_inconclusive=True).fault
+
+
+def test_rows_near_a_step_are_left_out_and_the_others_are_judged():
+    def routed(x, w):
+        return x * np.where((x @ w).argmax(-1) % 2, 2, -1)[:, None]
+
+    stored = precision_of("bfloat16").round
+    x, w = stored(RNG.standard_normal((2000, 96))), stored(W[:, :8])
+
+    def kernel(x, w):
+        return (
+            x * np.where(stored(x @ w)[:, ::-1].argmax(-1) % 2, -1, 2)[:, None]
+        )  # the last of ties
+
+    assert (kernel(x, w) != routed(x, w)).any()
+    report = oracle.assert_matches(kernel, routed, x, w, dtype="bfloat16")
+    assert "of the rows of out were inconclusive" in report.notes[0]
+    failure(lambda x, w: kernel(x, w[:, ::-1]), routed, x, w, dtype="bfloat16")
+
+
+def test_tf32_is_recognised_and_can_be_declared():
+    def kernel(x, w):
+        return x.astype(np.float16).astype(np.float32) @ w.astype(np.float16).astype(np.float32)
+
+    inputs = np.matmul, X.astype(np.float32), W.astype(np.float32)
+    assert 'dtype="tf32"' in failure(kernel, *inputs).advice
+    assert "tf32" not in failure(lambda x, w: x @ w + x, *inputs).advice
+    oracle.assert_matches(kernel, *inputs, dtype="tf32")
+
+
+@pytest.mark.parametrize(
+    ("reference", "inputs", "words"),
+    [
+        (np.linalg.inv, [X], "numpy.linalg.inv, which has no model of rounding"),
+        (lambda x: np.exp(np.asarray(x)), [X], "plain arrays"),
+        (lambda x: x.no_such_method(), [X], "the reference raised AttributeError"),
+        (lambda x: "text", [X], "must return real arrays"),
+        (np.exp, [1.5], "give the inputs"),
+        (np.exp, [np.arange(3)], "no input is of a floating dtype"),
+        (np.exp, [X + 1j], "complex128 inputs"),
+        (X, [X], "must be a function"),
+    ],
+)
+def test_refusals(reference, inputs, words):
+    with pytest.raises(InputError, match=words):
+        oracle.assert_matches(np.exp, reference, *inputs)

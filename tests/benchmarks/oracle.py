@@ -5,6 +5,7 @@ Takes "time" or "verdicts" to run one part.
 
 import itertools
 import sys
+import tracemalloc
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -116,6 +117,39 @@ def conclusive_gradients():
     report("Conclusive gradients, bfloat16", measured, ">= 90%", share >= 0.9)
 
 
+def sampled_call(seconds_for_50_million):
+    """The heads are copies of one, which spares the time to compute 32 and changes nothing else."""
+    q, k, v, d_out = torch.randn(4, 1, 1, 8192, 128, dtype=torch.bfloat16).requires_grad_()
+    gradients = torch.autograd.grad(out := SDPA(q, k, v), (q, k, v), d_out)
+    out, q, k, v, d_out, *gradients = (
+        x.detach().repeat(1, 32, 1, 1) for x in (out, q, k, v, d_out, *gradients)
+    )
+    work = partial(oracle.assert_attention, out, q, k, v, d_out=d_out, gradients=gradients)
+    (seconds,) = race(work, repeats=1)
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1] / 2**20
+    tracemalloc.stop()
+    ratio = seconds / seconds_for_50_million
+    measured = f"{ratio:.1f}x the time of 50 million scores ({seconds:.0f} s)"
+    report("  a sample of (1, 32, 8192, 128)", measured, "<= 1x", ratio <= 1)
+    report("  NumPy's memory for it", f"{peak:.0f} MB", "< 2 GB", peak < 2048)
+
+
+def derived_against_measured():
+    """Attention's own derivation of typical error, beside noisy runs of a plain reference."""
+    q, k, v = (torch.randn(1, 4, 1024, 64).bfloat16().requires_grad_() for _ in "qkv")
+    gradients = torch.autograd.grad(out := SDPA(q, k, v), (q, k, v), d_out := torch.randn_like(q))
+    derived, measured = race(
+        partial(oracle.assert_attention, out, q, k, v, d_out=d_out, gradients=gradients),
+        partial(
+            oracle.assert_matches, SDPA, lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, q, k, v
+        ),
+        repeats=2,
+    )
+    report("assert_matches on attention", f"{measured / derived:.1f}x the time of assert_attention")
+
+
 if "verdicts" not in sys.argv:
     for dtype in ("float32", "bfloat16"):
         work = partial(oracle.check_attention, SDPA, preset="torch", dtype=dtype)
@@ -127,7 +161,12 @@ if "verdicts" not in sys.argv:
     q, k, v, d_out = torch.randn(4, 1, 4, 2048, 64, dtype=torch.bfloat16).requires_grad_()
     gradients = torch.autograd.grad(out := SDPA(q, k, v), (q, k, v), d_out)
     work = partial(oracle.assert_attention, out, q, k, v, d_out=d_out, gradients=gradients)
-    report("assert_attention, 4 x 2,048 x 2,048, gradients", f"{race(work, repeats=1)[0]:.1f} s")
+    report(
+        "assert_attention, 4 x 2,048 x 2,048, gradients",
+        f"{(whole := race(work, repeats=1)[0]):.1f} s",
+    )
+    sampled_call(seconds_for_50_million=whole * 50e6 / (4 * 2048**2))
+    derived_against_measured()
 
 if "time" not in sys.argv:
     conclusive_gradients()

@@ -242,6 +242,6 @@ def test_bad_arguments_say_why(changes, message):
 def test_the_limits_of_size(monkeypatch):
     long = np.ones((40_000, 1))
     report = oracle.assert_attention(long, long, long, long, max_scores=10**6)
-    assert "a sample of 0.06% of the rows" in report.notes[0]
+    assert "a sample of 0.01% of the rows" in report.notes[0]
     monkeypatch.setattr(assertion, "MOST_SCORES_TO_DIAGNOSE", 10)
     assert "only a constant factor" in failure(**honest() | {"causal": False}).advice

@@ -30,7 +30,7 @@ def call(layout="BHLD", **options):
     return (
         named
         | options
-        | {"gradients": gradients, "lse": lse, "layout": layout, "max_scores": 70_000}
+        | {"gradients": gradients, "lse": lse, "layout": layout, "max_scores": 200_000}
     )
 
 
@@ -39,10 +39,8 @@ def call(layout="BHLD", **options):
 def test_a_right_call_passes_and_the_report_says_what_was_covered(layout, options):
     report = oracle.assert_attention(**call(layout, **options))
     assert report.results == ("out", "lse", "dq", "dk", "dv")
-    assert (
-        "all of batch entry 1, head 2 to 3, and 55 queries in each of 2 other heads"
-        in report.notes[0]
-    )
+    assert "73 queries in each of 4 other heads" in report.notes[0]
+    assert "dk and dv were judged in batch entry 1, head 2 to 3" in report.notes[0]
 
 
 @pytest.mark.parametrize("query", [0, 15, 16, 63, 64, 127, 128, 149])
@@ -55,7 +53,7 @@ def test_a_wrong_row_at_an_end_or_an_edge_is_found_and_named(query):
     assert f"the wrong queries are {query}." in caught.value.where
 
 
-def test_a_wrong_sum_over_queries_is_found_in_the_whole_heads():
+def test_a_wrong_sum_over_queries_is_found():
     arguments = call()
     arguments["gradients"][1][-1, -1, 7] = 0
     with pytest.raises(oracle.CheckFailed, match="dk"):
@@ -81,3 +79,12 @@ def test_the_parts_are_distinct_and_have_both_ends(
     for part in parts:
         assert all(head // group == part.key_head for head in part.heads)
         assert part.queries is None or {0, n_queries - 1} <= set(part.queries.tolist())
+
+
+def test_heads_that_fit_are_judged_whole():
+    q = RNG.standard_normal((40, 2, 30, 8)).astype(np.float32)
+    out, backward = oracle.attention(q, q, q)
+    given = {"d_out": q, "gradients": backward(q), "max_scores": 12_000}
+    report = oracle.assert_attention(out, q, q, q, **given)
+    assert "all of batch entry 39, head 1; batch entry 0, head 0" in report.notes[0]
+    assert report.results == ("out", "dq", "dk", "dv")

@@ -282,3 +282,17 @@ def test_pgmpys_mle():
 
     report = oracle.check_fitter(fit, skip=lambda case: not np.all((case["rows"] >= 0).any(axis=0)))
     assert {"missing cells", "unseen configurations", "several parents"} <= set(report.covered)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("window", [None, (2000, 0), (20, 0)])
+def test_sums_over_queries_whose_errors_are_estimated(dtype, window):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, heads, 1500, 64).to(dtype).requires_grad_() for heads in (4, 2, 2))
+    mask = window and torch.ones(1500, 1500, dtype=torch.bool).tril().triu(-window[0])
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    dq, dk, dv = torch.autograd.grad(out, (q, k, v), d_out := torch.randn_like(out))
+    given = {"window": window, "d_out": d_out, "max_scores": 10**6}
+    assert "dv" in oracle.assert_attention(out, q, k, v, gradients=(dq, dk, dv), **given).results
+    with pytest.raises(oracle.CheckFailed, match="dk"):
+        oracle.assert_attention(out, q, k, v, gradients=(dq, 1.03 * dk.float(), dv), **given)

@@ -12,6 +12,7 @@ from jax.experimental.pallas.ops.gpu import attention, layer_norm, rms_norm, sof
 
 from refbn import oracle
 from tests.oracle.test_matches import failure
+from tests.peers import stand_ins
 
 os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when a kernel is defined
 import triton
@@ -83,3 +84,12 @@ def test_a_triton_kernel(dtype):
     inputs = torch.tensor(np.random.default_rng(0).standard_normal((2, 16, 130))).to(dtype)
     assert oracle.assert_matches(kernel, reference, *inputs).results == ("out",)
     failure(partial(kernel, block=128), reference, *inputs)
+
+
+def test_a_log_sum_exp_needs_no_wrapper():
+    flash = oracle.from_torch(stand_ins.flash_attn_func)
+    small = {"lse": True, "large": False, "cases": 20}
+    assert "lse" in oracle.check_attention(flash, preset="flash", **small).results
+    assert (
+        "lse" in oracle.check_attention(jax.nn.dot_product_attention, preset="jax", **small).results
+    )

@@ -1,5 +1,6 @@
 """The recipes of the docs that need PyTorch, JAX or a C compiler."""
 
+import inspect
 import os
 import runpy
 import shutil
@@ -9,8 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from torch.nn.attention import varlen
 
 import refbn
+from tests.peers import stand_ins
 from tests.test_docs import ROOT, blocks, write_recipes
 
 
@@ -19,6 +23,28 @@ def test_python_recipes(tmp_path, library):
     write_recipes(tmp_path)
     command = [sys.executable, "-m", "pytest", f"test_{library}_kernel.py"]
     subprocess.run(command, cwd=tmp_path, check=True)
+
+
+def test_the_recipe_for_any_kernel(tmp_path):
+    write_recipes(tmp_path, "matches.md")
+    runpy.run_path(tmp_path / "test_swiglu_kernel.py")["test_swiglu"](torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "name", ["flash_attention", "flash_attention_with_a_cache", "varlen_attn", "flashinfer"]
+)
+def test_the_serving_recipes_on_stand_ins(tmp_path, monkeypatch, name):
+    write_recipes(tmp_path)
+    assert list(inspect.signature(varlen.varlen_attn).parameters) == list(
+        inspect.signature(stand_ins.varlen_attn).parameters
+    )
+    monkeypatch.setattr(varlen, "varlen_attn", stand_ins.varlen_attn)
+    for library in "flash_attn", "flashinfer":
+        monkeypatch.setitem(sys.modules, library, stand_ins)
+    recipe = {}
+    exec((tmp_path / "test_serving_kernels.py").read_text(), recipe)
+    recipe["DEVICE"], recipe["SETTINGS"]["large"] = "cpu", False
+    recipe[f"test_{name}"]()
 
 
 def test_the_c_recipe(tmp_path):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,14 @@ from refbn.oracle.attention.check import results_kind
 from refbn.oracle.attention.conventions import Settings
 from refbn.oracle.attention.interfaces import BATCH
 from refbn.oracle.attention.meaning import empty_rows, sizes
-from refbn.oracle.attention.sampling import MAX_SCORES, Part, choose_parts, coverage, full_sizes
+from refbn.oracle.attention.sampling import (
+    MAX_SCORES,
+    Part,
+    choose_parts,
+    coverage,
+    estimated_sums,
+    full_sizes,
+)
 from refbn.oracle.engine.judging import Verdict, is_like_tf32, judge_results
 from refbn.oracle.engine.kind import Kind
 from refbn.oracle.engine.outcome import CheckFailed, Report
@@ -61,7 +69,7 @@ def assert_attention(
     It takes arrays or tensors of any library, on any device, and judges them in the dtype of q.
     `gradients` are (dq, dk, dv) for the upstream `d_out`, then dbias and dsinks; any may be None.
     `options` are those of `attention`, and the settings of check_attention that name a convention.
-    A call with more than `max_scores` scores is judged on a sample of about so many.
+    A call with more than `max_scores` scores is judged on a sample of a quarter as many.
     """
     options, given = split_keywords(options)
     if (gradients is None) != (d_out is None) or (d_lse is not None and d_out is None):
@@ -75,7 +83,7 @@ def assert_attention(
     arrays = {"q": q, "k": k, "v": v, "d_out": d_out, "d_lse": d_lse}
     results = {"out": out, "lse": lse}
     kind = results_kind(BATCH, precision, settings)
-    tally, partly, notes = Tally(kind), dict[str, float](), []
+    tally, partly, notes = Tally(kind), dict[str, list[float]](), []
     require_count("max_scores", max_scores, least=1)
     full = full_sizes({name: np.shape(arrays[name]) for name in "qk"}, settings)
     parts: Sequence[Part | None] = [None]
@@ -93,14 +101,15 @@ def assert_attention(
             found = _explained(kind, verdict, leaks)
             if part is not None:
                 found.where += f" {part.whereabouts(verdict.grades[str(verdict.wrong)].wrong_rows)}"
+                found.test = None if part.for_sums else found.test  # neither test holds as proven
             raise found
         tally.add(verdict)
         for name, grade in verdict.grades.items():
-            partly[name] = partly.get(name, 0) + grade.lax_share / len(parts)
+            partly.setdefault(name, []).append(grade.lax_share)
     tally.require(() if allow_inconclusive else partly, verdict.case, TOO_LAX)
     if part is not None and gradients is not None and any(x is not None for x in gradients[3:]):
         notes.append("The gradients of a bias and of sinks are not judged in a sample.")
-    lax = {name: share for name, share in partly.items() if share and tally.checked(name)}
+    lax = {name: np.mean(own) for name, own in partly.items() if any(own) and tally.checked(name)}
     notes += [f"{share:.2%} of the rows of {name} were not checked." for name, share in lax.items()]
     return tally.report(*notes)
 
@@ -126,6 +135,12 @@ def _judged(
     arrays = {name: cut(name, array) for name, array in arrays.items()}
     options = {k: cut(k, x) if k in ("mask", "bias", "sinks") else x for k, x in options.items()}
     meant = read_case(arrays, options, settings, kind.precision)
+    if part is not None and part.for_sums:
+        case = without_hidden_nan(meant)
+        estimate = partial(estimated_sums, part=part, kind=kind, settings=settings)
+        given = {name: named_gradients(gradients, case)[name] for name in ("dk", "dv")}
+        sums = {name: as_numbers(name, cut(name, x)) for name, x in given.items() if x is not None}
+        return judge_results(replace(kind, expect=lambda own, _: estimate(own)), case, sums), False
     meant = meant if part is None else part.with_rows(meant)
     case, leaks = without_hidden_nan(meant), not all(np.isfinite(meant[x]).all() for x in "kv")
     parts = (piece.cut(case) for piece in pieces(case))
@@ -189,7 +204,7 @@ def _explained(kind: Kind, verdict: Verdict, leaks: bool) -> CheckFailed:
         found.advice = (
             "k or v holds NaN or infinity where no query may look, which may have leaked."
         )
-    elif found.mistake is None and is_like_tf32(kind, [verdict]):
+    elif found.mistake is None and not too_large and is_like_tf32(kind, [verdict]):
         found.advice += f" {TF32_ADVICE}"
     elif too_large:
         found.advice += " At this size only a constant factor is tried; pass one head for the rest."
@@ -199,5 +214,5 @@ def _explained(kind: Kind, verdict: Verdict, leaks: bool) -> CheckFailed:
 
 
 def _is_bfloat16(verdict: Verdict) -> bool:
-    out = verdict.results["out"]
+    out = verdict.results.get("out", np.zeros(0))
     return bool(out.any() and (precision_of("bfloat16").round(out) == out).all())

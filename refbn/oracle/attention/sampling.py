@@ -2,6 +2,7 @@
 
 An output row, and its dq, need only that query and the keys of its head. So rows can be sampled.
 But dk and dv add up over every query of a group of heads, so they are judged only for whole groups.
+If not even one group fits, its exact dk and dv are still cheap, and their errors are estimated.
 """
 
 import math
@@ -13,11 +14,15 @@ import numpy as np
 
 from refbn.errors import InputError, listing
 from refbn.nn.layer import Array
+from refbn.oracle.attention.bounds.pieces import pieces
+from refbn.oracle.attention.bounds.variances import rounding_of
 from refbn.oracle.attention.conventions import Settings
-from refbn.oracle.attention.meaning import in_reach
-from refbn.oracle.engine.kind import Case
+from refbn.oracle.attention.meaning import evaluate, in_reach
+from refbn.oracle.engine.kind import Case, Expected, Kind
 
-MAX_SCORES = 2**26  # that are judged, unless the caller says otherwise
+MAX_SCORES = 2**26  # that are judged whole, unless the caller says otherwise
+SAMPLE_SHARE = 4  # a sample has this many times fewer
+SLACK, ELEMENT_LIMIT = 2.0, 50.0  # for errors that are estimated
 TILES = (16, 32, 64, 128, 256)
 FEWEST_ROWS = 64  # in a head that is sampled by rows
 MOST_HEADS = 16  # that are sampled by rows
@@ -30,6 +35,7 @@ class Part(NamedTuple):
     heads: range
     key_head: int
     queries: Array | None  # None is all of them, and then the heads are a whole group
+    for_sums: bool = False  # a whole group's dk and dv, with `queries` to estimate their errors
 
     def cut(self, array: Any, layout: str, of_keys: bool) -> Any:
         """Of an array in the caller's layout and library, so that only this much is ever copied."""
@@ -65,7 +71,7 @@ class Part(NamedTuple):
 
     def whereabouts(self, wrong_rows: Array | None) -> str:
         """What the indices in a failure count."""
-        if self.queries is None:
+        if self.queries is None or self.for_sums:
             return f"This is of a sample, and indices count within {self}."
         wrong = self.queries[[] if wrong_rows is None else wrong_rows].tolist()
         return (
@@ -90,14 +96,15 @@ def full_sizes(shapes: Mapping[str, Sequence[int]], settings: Settings) -> tuple
 def choose_parts(sizes: Sequence[int], max_scores: int, wants_sums: bool) -> list[Part]:
     """Whole groups of heads while they fit, from both ends inwards; then rows of other heads.
 
-    `wants_sums` asks for dk or dv, for which one whole group is judged whatever it costs.
+    `wants_sums` asks for dk or dv.
     """
     batch, heads, key_heads, n_queries, n_keys = sizes
     group = heads // key_heads
     if n_keys > 2**24:
         raise InputError(f"{n_keys:,} keys are over the limit of {2**24:,}")
     of_group = group * n_queries * n_keys
-    n_whole = min(max(max_scores * 3 // 4 // of_group, wants_sums), batch * key_heads)
+    max_scores //= SAMPLE_SHARE
+    n_whole = min(max_scores * 3 // 4 // of_group, batch * key_heads)
     groups = [divmod(at, key_heads) for at in _spread(batch * key_heads, n_whole)]
     parts = [Part(b, range(g * group, (g + 1) * group), g, None) for b, g in groups]
     left = max(max_scores - n_whole * of_group, max_scores // 16)
@@ -107,23 +114,57 @@ def choose_parts(sizes: Sequence[int], max_scores: int, wants_sums: bool) -> lis
         b, h = others[at]
         queries = _at_edges(n_queries, max(left // (n_heads * n_keys), 2), turn)
         parts.append(Part(b, range(h, h + 1), h // group, queries))
+    if wants_sums and not n_whole:
+        queries = _at_edges(n_queries, FEWEST_ROWS, 0)
+        parts.append(Part(batch - 1, range(heads - group, heads), key_heads - 1, queries, True))
     return parts
 
 
 def coverage(parts: Sequence[Part], sizes: Sequence[int]) -> str:
     batch, heads, _, n_queries, _ = sizes
     whole = [part for part in parts if part.queries is None]
-    counts = [len(part.queries) for part in parts if part.queries is not None]
+    counts = [len(part.queries) for part in parts if part.queries is not None and not part.for_sums]
     n_rows = sum(len(part.heads) for part in whole) * n_queries + sum(counts)
     said = [f"all of {'; '.join(map(str, whole[:4]))}" + " and more" * (len(whole) > 4)] * bool(
         whole
     )
     said += [f"{max(counts):,} queries in each of {len(counts)} other heads"] if counts else []
+    sums = "dk and dv are judged in whole heads alone."
+    if parts[-1].for_sums:
+        sums = f"dk and dv were judged in {parts[-1]}, by an estimated typical error and no bound."
     return (
         f"It judged a sample of {n_rows / math.prod([batch, heads, n_queries]):.2%} of the rows: "
         f"{', and '.join(said)}. The first and last queries and those at the edges of tiles are "
-        "among them. dk and dv are judged in whole heads alone. See max_scores=."
+        f"among them. {sums} See max_scores=."
     )
+
+
+def estimated_sums(case: Case, part: Part, kind: Kind, settings: Settings) -> dict[str, Expected]:
+    """dk and dv of an exact case. Their errors, like dv itself, grow as the root of the sum of a
+    key's squared weights. So a few queries show the ratio of the two, which then holds for all."""
+    values = {name: np.zeros(case[name[1:]].shape) for name in ("dk", "dv")}
+    for piece in pieces(case):
+        found = evaluate(piece.cut(case), gradients=True)
+        for name, total in values.items():
+            total += found[name]
+    few, precision, expected = kind.expect(part.with_rows(case), True), kind.precision, {}
+    running = rounding_of(precision, settings.unrounded).of_gradient(case["q"].shape[2])
+    for name, value in values.items():
+        own, size = few[name], _row_size(few["dv"].value)
+        errors = own.bound if own.typical is None else own.typical
+        ratios = (_row_size(errors) / np.where(size > 0, size, np.nan)).ravel()
+        ratio = np.median(ratios[ratios > 0]) if (ratios > 0).any() else 0
+        typical = ratio * _row_size(values["dv"]) + precision.eta
+        typical = np.sqrt(typical**2 + running * (value**2 + _row_size(value) ** 2))
+        leaning = 2 * precision.u + case["q"].shape[2] * precision.w
+        expected[name] = Expected(
+            value, ELEMENT_LIMIT * typical, typical, 2 * leaning * abs(value), own.rows, SLACK
+        )
+    return expected
+
+
+def _row_size(array: Array) -> Array:
+    return np.asarray(np.sqrt(np.square(array).mean(axis=-1, keepdims=True)))
 
 
 def _spread(n: int, count: int) -> list[int]:

@@ -108,11 +108,13 @@ def _in_one_pass(c: Case) -> dict[str, Array]:
 
 
 def _mean(x: Array) -> Array:
-    return np.asanyarray(x.mean(axis=-1, keepdims=True))
+    mean: Array = x.mean(axis=-1, keepdims=True)
+    return mean
 
 
 def _centred(c: Case) -> Array:
-    return np.asanyarray(c["x"] - (0 if c["bias"] is None else _mean(c["x"])))
+    centred: Array = c["x"] - (0 if c["bias"] is None else _mean(c["x"]))
+    return centred
 
 
 def _expect(c: Case, gradients: bool, precision: Precision) -> dict[str, Expected]:

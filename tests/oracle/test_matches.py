@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special
 
 from refbn import InputError, nn, oracle
 from refbn.oracle.engine.arrays import as_if_contiguous
@@ -57,6 +58,8 @@ FORMULAS = {
     "length": lambda x, w: (
         x / np.linalg.norm(x.astype(np.float32) if x.itemsize == 2 else x, axis=1)[:, None]
     ),
+    "opaque": lambda x, w: scipy.special.softmax(np.asarray(x), axis=-1),
+    "equal": lambda x, w: np.where((y := x * w) == y.max(-1, keepdims=True), 0, y),
     "scan": scan,
     "scatter": add_at,
 }
@@ -217,7 +220,6 @@ def test_tf32_is_recognised_and_can_be_declared():
     ("reference", "inputs", "words"),
     [
         (np.linalg.inv, [X], "numpy.linalg.inv, which has no model of rounding"),
-        (lambda x: np.exp(np.asarray(x)), [X], "plain arrays"),
         (lambda x: x.no_such_method(), [X], "the reference raised AttributeError"),
         (lambda x: "text", [X], "must return real arrays"),
         (np.exp, [1.5], "give the inputs"),

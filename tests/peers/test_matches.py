@@ -1,5 +1,7 @@
 """assert_matches on PyTorch and JAX. tests/benchmarks/formulas.py does more over 20 seeds."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,6 +69,7 @@ def routed(x, router, experts):
         (lambda x: functional.gelu(x).mul_(2).chunk(2), None, [(64, 64)]),
         (lambda x: functional.logsigmoid(x).T.logcumsumexp(1), None, [(64, 64)]),
         (lambda x: functional.avg_pool2d(functional.pad(x, (1, 1)), 2), None, [(2, 4, 16, 16)]),
+        (lambda x: (e := (x - x.amax(1, True)).exp()) / e.sum(1, True), None, [(64, 64)]),
         (lambda x: functional.normalize(x).var(0), None, [(64, 64)]),
     ],
 )
@@ -148,6 +151,13 @@ def test_jax(reference, dtype):
 
     assert "All of dw is 1.03" in failure(too_steep, reference, x, w).advice
     assert jnp.zeros(1).dtype == jnp.float32
+
+
+def test_a_jax_reference_that_rounds_nothing_and_a_named_tuple():
+    x = jnp.asarray(np.random.default_rng(0).standard_normal((8, 8)))
+    pair = collections.namedtuple("Pair", "a b")(x, -x)
+    both = [lambda p: jnp.maximum(p.a, p.b)] * 2
+    assert oracle.assert_matches(*both, pair).results == ("out", "dp0", "dp1")
 
 
 def test_jax_refusals():

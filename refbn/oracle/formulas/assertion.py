@@ -169,11 +169,6 @@ def _expectations(
 
     exact = evaluate(both := noise.for_run(0, gain=0))
     errors = deviations(evaluate, exact, noise)
-    if not any(each.any() for each in errors.values()) and _dropped_the_noise(ran):
-        raise InputError(
-            "the reference turns its inputs into plain arrays, as np.asarray and np.array do, so "
-            "its operations cannot be followed; use np.asanyarray, or leave that step out"
-        )
     if both.steps > forward.steps:  # a gradient may jump where its output does not, as ReLU's does
         errors |= {
             name: np.concatenate([errors[name], 3 * loud])
@@ -196,19 +191,16 @@ def _across_steps(
     evaluate: Callable[[Noise], Results], exact: Results, noise: Noise
 ) -> dict[str, Array]:
     """The rows of each output that lie so near a step that rounding could take them across it."""
-    gains = (FAINT if noise.precision.u > 2.0**-40 else 1, *LOUD)
+    gains = (*[FAINT if noise.precision.u > 2.0**-40 else 1] * 2, *LOUD)
     found = {}
     for name, errors in deviations(evaluate, exact, noise, gains).items():
         errors, last = abs(errors), (-1,) if exact[name].ndim > 1 else ()
-        smooth = errors[0] + errors[0].mean(axis=last or None, keepdims=True)
+        smooth = errors[:2].max(axis=0)
+        smooth = smooth + smooth.mean(axis=last or None, keepdims=True)
         smooth += noise.precision.u * np.nan_to_num(abs(exact[name]), posinf=0)
-        jumps = ~(errors[1:] <= JUMP * smooth).all(axis=0)
+        jumps = ~(errors[2:] <= JUMP * smooth).all(axis=0)
         found[name] = np.broadcast_to(jumps.any(axis=last, keepdims=True), jumps.shape)
     return found
-
-
-def _dropped_the_noise(ran: Ran) -> bool:
-    return all(type(each) in (np.ndarray, np.float64) for each in ran.outputs.values())
 
 
 def _run_kernel(

@@ -15,6 +15,7 @@ from refbn.oracle.formulas.trees import gradient_leaves, leaves, mapped
 
 # Of ufuncs. Any other with a floating result is compound.
 EXACT = {"negative", "positive", "absolute", "fabs", "maximum", "minimum", "fmax", "fmin", "clip"}
+EXACT |= {"equal", "not_equal"}
 STEPS = {"greater", "greater_equal", "less", "less_equal", "floor", "ceil", "rint", "trunc", "sign"}
 ELEMENTARY = {"add", "subtract", "multiply", "divide", "reciprocal", "sqrt", "square"}
 # Of other functions. Most are written with ufuncs or only move numbers; these do their own sums.
@@ -116,10 +117,25 @@ def run(
             return x
         return x.copy("K") if noise is None else noisy(x.copy(), noise)
 
-    returned, back = function(*mapped(given, tuple(inputs))), None
-    if isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1]):
-        returned, back = returned
-    outputs = leaves(returned)
+    def called(arguments: Any) -> tuple[dict[str, Any], Any]:
+        returned = function(*arguments)
+        is_layer = isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])
+        return (leaves(returned[0]), returned[1]) if is_layer else (leaves(returned), None)
+
+    def around(x: Any) -> Any:
+        """The noise of one compound operation, for an operand or a result."""
+        if noise is None or not is_opaque or not _is_float_array(x):
+            return x
+        return noise.disturbed(
+            np.asarray(x, np.float64), noise.precision.u, max(x.shape, default=0)
+        )
+
+    outputs, back = called(mapped(given, tuple(inputs)))
+    # np.asarray, with which SciPy's functions begin, drops the noise. It then goes around them.
+    is_opaque = noise is not None and noise.gain != 0 and not noise.roundings
+    if is_opaque := is_opaque and not any(isinstance(y, Noisy) for y in outputs.values()):
+        outputs, back = called(mapped(around, tuple(inputs)))
+        outputs = mapped(around, outputs)
     if back is None:
         return Ran(outputs)
 
@@ -128,7 +144,7 @@ def run(
             dtype = np.asarray(outputs[name]).dtype
             return stored(dy.astype(dtype), layout) if noise is None else noisy(dy.copy(), noise)
 
-        found = back(*(like(name, dy) for name, dy in upstream.items()))
+        found = mapped(around, back(*(around(like(name, dy)) for name, dy in upstream.items())))
         floats = [x for x in gradient_leaves(names, inputs).items() if _is_float_array(x[1])]
         listed = list(found) if isinstance(found, tuple | list) else [found]
         if len(listed) > len(floats):

@@ -23,7 +23,8 @@ EXACT = """clone copy contiguous _unsafe_view lift_fresh lift_fresh_copy cat sta
     slice_backward as_strided_scatter where neg abs amax amin aminmax maximum minimum fmax fmin
     clamp clamp_min clamp_max relu hardtanh nan_to_num copysign empty empty_like empty_strided
     new_empty new_empty_strided zeros zeros_like new_zeros ones ones_like new_ones full full_like
-    new_full fill zero scalar_tensor eye arange _local_scalar_dense unsafe_split unsafe_chunk"""
+    new_full fill zero scalar_tensor eye arange _local_scalar_dense unsafe_split unsafe_chunk
+    eq ne isnan isinf isfinite logical_and logical_or logical_not"""
 STEPS = """lt le gt ge max min topk sort argsort argmax argmin kthvalue median cummax cummin floor
     ceil round trunc sign sgn searchsorted bucketize threshold threshold_backward hardtanh_backward
     max_pool2d_with_indices max_pool2d_with_indices_backward"""

@@ -41,6 +41,7 @@ class Noise:
     ) -> None:
         self.precision, self.gain = precision, gain
         self.steps = 0  # how many operations so far could jump, as a comparison or a top-k can
+        self.roundings = 0  # how many arrays it has disturbed so far
         self._seed, self._offsets = seed, random.Random(f"{seed} {run}")
         self._pools: dict[tuple[int, float], Array] = {} if pools is None else pools
 
@@ -54,6 +55,7 @@ class Noise:
         """x with the error of one rounding at u. `convert` makes an array of x's own library."""
         if not self.gain:
             return x
+        self.roundings += 1
         w, eta = self.precision.w, self.precision.eta
         size = math.hypot(max(u, FEWEST_UNITS * w), w * math.sqrt(terms))
         size = 2 ** (round(4 * math.log2(size)) / 4)  # so that few pools are needed

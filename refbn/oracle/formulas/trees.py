@@ -9,6 +9,8 @@ from typing import Any
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     if type(tree) in (tuple, list):
         return type(tree)([mapped(function, each) for each in tree])
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):  # a named tuple
+        return type(tree)(*(mapped(function, each) for each in tree))
     if type(tree) is dict:
         return {key: mapped(function, each) for key, each in tree.items()}
     return function(tree)

@@ -239,6 +239,21 @@ def test_torchs_other_layers(dtype):
         oracle.check_adam(torch_adam, dtype=dtype)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "case"),
+    [
+        ("float32", {"batch": (2, 3), "width": 8, "x": "offset", "seed": 1}),  # Welford's variance
+        ("float16", {"batch": (40,), "width": 33, "seed": 719}),  # a last tile of one row
+    ],
+)
+def test_torchs_layer_norm_where_it_errs_most(dtype, case):
+    def kernel(x, g, b, eps):
+        return F.layer_norm(x, g.shape, g, b, eps)
+
+    report = oracle.check_layer_norm(kernel, dtype=dtype, replay=case | {"numbers": "normal"})
+    assert (report.gradient_cases, report.inconclusive_gradients) == (1, 0)
+
+
 def test_gradients_through_the_adapters():
     oracle.check_gradient(lambda a, b: torch.logsumexp(a @ b, 0), [(2, 3), (3, 2)])
     oracle.check_gradient(jax.nn.gelu, [(4,)])

@@ -102,7 +102,9 @@ def _results(c: Case) -> dict[str, Array]:
 def _in_one_pass(c: Case) -> dict[str, Array]:
     """As kernels order it. The layer centres dx last, which would cancel an error in the mean."""
     centred, dz = _centred(c), c.d_out * c["gain"]
-    r = np.sqrt(_mean(centred**2) + c["eps"])
+    # Welford's variance, which is PyTorch's, rounds the mean anew for each element.
+    from_running_mean = c["x"] - (c["x"] - centred)
+    r = np.sqrt(_mean(centred * from_running_mean) + c["eps"])
     z, mean = centred / r, 0 if c["bias"] is None else _mean(dz)
     return _results(c) | {"dx": (dz - mean - z * _mean(dz * z)) / r}
 

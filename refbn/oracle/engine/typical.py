@@ -85,9 +85,8 @@ def _tiles(sums: Array, size: int, rows: Rows, distinct: float, slack: float) ->
         # So a large tile's own scatter about its slope says better how far chance can move that,
         scatter = np.sqrt(np.maximum(zz - slope * zx, 0) / count).clip(LEAST_SCATTER, 1)
         margin *= np.where(count >= FEWEST_ELEMENTS, scatter, 1)
-        margin *= (
-            slack if size == 1 < len(starts) else 1
-        )  # and in some single row it is far too low
+        # and in some single row among many it is far too low.
+        margin *= np.where((n_rows == 1) & (len(starts) > 1), slack, 1)
     # The last term: what is as small as its own error may be rounded to zero, as by underflow.
     slope_limit = allowed + margin + 3 * noise**2
     # As much of the slope as rounding explains is not counted a second time.

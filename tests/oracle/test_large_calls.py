@@ -88,3 +88,8 @@ def test_heads_that_fit_are_judged_whole():
     report = oracle.assert_attention(out, q, q, q, **given)
     assert "all of batch entry 39, head 1; batch entry 0, head 0" in report.notes[0]
     assert report.results == ("out", "dq", "dk", "dv")
+
+
+def test_a_sample_is_no_larger_than_its_limit():
+    parts = choose_parts((1, 32, 32, 8192, 8192), 2**30, wants_sums=False)
+    assert 2**23 < sum(len(part.queries) for part in parts) * 8192 <= 2**24

@@ -69,7 +69,8 @@ def assert_attention(
     It takes arrays or tensors of any library, on any device, and judges them in the dtype of q.
     `gradients` are (dq, dk, dv) for the upstream `d_out`, then dbias and dsinks; any may be None.
     `options` are those of `attention`, and the settings of check_attention that name a convention.
-    A call with more than `max_scores` scores is judged on a sample of a quarter as many.
+    A call with more than `max_scores` scores is judged on a sample of a quarter as many, and
+    of at most 2^24.
     """
     options, given = split_keywords(options)
     if (gradients is None) != (d_out is None) or (d_lse is not None and d_out is None):

@@ -20,8 +20,8 @@ from refbn.oracle.attention.conventions import Settings
 from refbn.oracle.attention.meaning import evaluate, in_reach
 from refbn.oracle.engine.kind import Case, Expected, Kind
 
-MAX_SCORES = 2**26  # that are judged whole, unless the caller says otherwise
-SAMPLE_SHARE = 4  # a sample has this many times fewer
+MAX_SCORES = 2**30  # that are judged whole, unless the caller says otherwise
+SAMPLE_SHARE, LARGEST_SAMPLE = 4, 2**24  # a sample has this many times fewer scores, up to a limit
 SLACK, ELEMENT_LIMIT = 2.0, 50.0  # for errors that are estimated
 TILES = (16, 32, 64, 128, 256)
 FEWEST_ROWS = 64  # in a head that is sampled by rows
@@ -103,11 +103,11 @@ def choose_parts(sizes: Sequence[int], max_scores: int, wants_sums: bool) -> lis
     if n_keys > 2**24:
         raise InputError(f"{n_keys:,} keys are over the limit of {2**24:,}")
     of_group = group * n_queries * n_keys
-    max_scores //= SAMPLE_SHARE
-    n_whole = min(max_scores * 3 // 4 // of_group, batch * key_heads)
+    wanted = min(max_scores // SAMPLE_SHARE, LARGEST_SAMPLE)
+    n_whole = min(wanted * 3 // 4 // of_group, batch * key_heads)
     groups = [divmod(at, key_heads) for at in _spread(batch * key_heads, n_whole)]
     parts = [Part(b, range(g * group, (g + 1) * group), g, None) for b, g in groups]
-    left = max(max_scores - n_whole * of_group, max_scores // 16)
+    left = max(wanted - n_whole * of_group, wanted // 16)
     others = [(b, h) for b, h in np.ndindex(batch, heads) if (b, h // group) not in groups]
     n_heads = min(len(others), MOST_HEADS, max(left // (FEWEST_ROWS * n_keys), 2))
     for turn, at in enumerate(_spread(len(others), n_heads)):

@@ -19,9 +19,15 @@ class Weights(Summarised):
     reads_parents: bool = False  # a token has the parents slice too
 
     def __post_init__(self) -> None:
-        feeds = (getattr(block, "feed_forward", None) for block in self.blocks)
-        if any(getattr(feed, "gate", None) is not None for feed in feeds):
-            raise InputError("these models take no gated feed-forward: the fast pass has none")
+        parts = [
+            getattr(b, name, None) for b in self.blocks for name in ("attention", "feed_forward")
+        ]
+        extras = "gate", "query_norm", "key_norm", "out_norm"
+        if any(getattr(part, extra, None) is not None for part in parts for extra in extras):
+            raise InputError(
+                "these models take no gated feed-forward, and no norm inside a sublayer: the fast "
+                "pass has none"
+            )
 
     @property
     def stack(self) -> nn.Stack:

@@ -9,6 +9,7 @@ from refbn.nn.attention_variants import (
     linear_attention,
     linformer_attention,
 )
+from refbn.nn.axial import axial_attention, relative_attention
 from refbn.nn.block import Block, block
 from refbn.nn.blocked import blocked_attention, windowed_attention
 from refbn.nn.cache import CachedDecoder
@@ -53,13 +54,15 @@ from refbn.nn.positions import Rotary, rotary, sinusoids, with_rotary
 from refbn.nn.recorder import Recorder
 from refbn.nn.softmax import log_softmax, softmax
 from refbn.nn.stack import Stack, stack
-from refbn.nn.transformer import Dense, Transformer, dense, transformer
+from refbn.nn.transformer import transformer
+from refbn.nn.transformer_parts import AttentionSettings, Dense, Transformer, dense
 from refbn.nn.tree import as_dtype, map_arrays, named_arrays, with_arrays
 
 __all__ = [
     "LSTM",
     "AdamState",
     "Additive",
+    "AttentionSettings",
     "Block",
     "CachedDecoder",
     "Dense",
@@ -78,6 +81,7 @@ __all__ = [
     "as_dtype",
     "attention",
     "attention_weights",
+    "axial_attention",
     "beam_search",
     "block",
     "blocked_attention",
@@ -120,6 +124,7 @@ __all__ = [
     "orthogonalise",
     "padding_mask",
     "quantile_loss",
+    "relative_attention",
     "relu",
     "rms_norm",
     "rotary",

@@ -14,7 +14,8 @@ from refbn.nn.attention import Options, attention
 from refbn.nn.encoder_decoder import hide_padding
 from refbn.nn.layer import Array, Mask, Output, identity, no_backward
 from refbn.nn.multi_head import MultiHead
-from refbn.nn.transformer import Transformer, decode, encode, read_out, require_decoder
+from refbn.nn.transformer import decode, encode, require_decoder
+from refbn.nn.transformer_parts import Transformer, read_out
 
 
 class KeyValueCache:
@@ -72,8 +73,9 @@ class CachedDecoder:
             raise InputError(f"tokens must have shape ({batch}, n) with n >= 1, not {shape}")
         attend = [partial(cache, causal=True, align="bottom-right") for cache in self._own]
         cross = [partial(cache, mask=self._mask) for cache in self._cross]
+        positions = self._length + np.arange(shape[1])
         y, _ = decode(
-            self._p, tokens, self._memory, self._length, attend, cross, identity, gradients=False
+            self._p, tokens, self._memory, positions, attend, cross, identity, gradients=False
         )
         self._length += shape[1]
         if self._memory is not None:  # its keys and values are cached now, and it has no new ones

@@ -14,7 +14,7 @@ from refbn.nn.arrays import as_array
 from refbn.nn.cache import CachedDecoder
 from refbn.nn.layer import Array, Mask
 from refbn.nn.softmax import log_softmax, softmax
-from refbn.nn.transformer import Transformer
+from refbn.nn.transformer_parts import Transformer
 from refbn.progress import Progress
 from refbn.progress import steps as reporting
 from refbn.randomness import Seed, generator

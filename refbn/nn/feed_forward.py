@@ -1,11 +1,12 @@
 """The position-wise feed-forward network (Vaswani et al., equation 2)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 from refbn.errors import InputError
 from refbn.nn.activations import activation
 from refbn.nn.layer import Array, Elementwise, Output, layer
 from refbn.nn.linear import Linear, linear
+from refbn.nn.norms import Norm, normalise
 from refbn.nn.tree import Summarised
 
 
@@ -15,6 +16,8 @@ class FeedForward(Summarised):
     down: Linear  # hidden -> D
     activation: str = "relu"  # or "gelu", "gelu_tanh", "silu" or "tanh"
     gate: Linear | None = None  # D -> hidden
+    _: KW_ONLY
+    out_norm: Norm = None  # on the result, as in Gemma 2
 
 
 @layer
@@ -25,8 +28,18 @@ def feed_forward(p: FeedForward, x: Array) -> Output[tuple[FeedForward, Array]]:
     is the other factor times the product's, and x is used twice.
     """
     f = activation(p.activation)
-    if p.gate is not None:
-        return _gated(p, p.gate, f, x)
+    result, back_layers = _plain(p, f, x) if p.gate is None else _gated(p, p.gate, f, x)
+    y, back_norm = normalise(p.out_norm, result)
+
+    def backward(dy: Array) -> tuple[FeedForward, Array]:
+        d_norm, d_result = back_norm(dy)
+        gradient, dx = back_layers(d_result)
+        return replace(gradient, out_norm=d_norm), dx
+
+    return y, backward
+
+
+def _plain(p: FeedForward, f: Elementwise, x: Array) -> Output[tuple[FeedForward, Array]]:
     hidden, back_up = linear(p.up, x)
     active, back_activation = f(hidden)
     y, back_down = linear(p.down, active)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 from refbn.errors import InputError, require_count
 from refbn.nn.arrays import as_array
@@ -10,6 +11,7 @@ from refbn.nn.attention import Attend, attention
 from refbn.nn.grouped import grouped_attention
 from refbn.nn.layer import Array, Output, layer
 from refbn.nn.linear import Linear, linear
+from refbn.nn.norms import Norm, normalise
 from refbn.nn.tree import Summarised
 
 
@@ -21,6 +23,11 @@ class MultiHead(Summarised):
     out: Linear  # H V -> D
     n_heads: int = 1  # H
     n_key_heads: int | None = None  # G, which divides H; None means H
+    # Some published models have these norms too. None is no norm.
+    _: KW_ONLY
+    query_norm: Norm = None  # on each head's queries, so its width is K
+    key_norm: Norm = None  # and on each head's keys
+    out_norm: Norm = None  # on the result
 
 
 def split_heads(x: Array, n_heads: int) -> Array:
@@ -59,22 +66,24 @@ def multi_head(
     q, back_query = linear(p.query, x)
     k, back_key = linear(p.key, source)
     v, back_value = linear(p.value, source)
-    heads, back_heads = grouped_attention(  # with as many key heads as heads, it is attend
-        split_heads(q, p.n_heads),
-        split_heads(k, n_key_heads),
-        split_heads(v, n_key_heads),
-        attend=attend,
-    )
-    y, back_out = linear(p.out, concat_heads(heads))
+    q, back_query_norm = normalise(p.query_norm, split_heads(q, p.n_heads))
+    k, back_key_norm = normalise(p.key_norm, split_heads(k, n_key_heads))
+    # With as many key heads as heads, grouped_attention is just attend.
+    heads, back_heads = grouped_attention(q, k, split_heads(v, n_key_heads), attend=attend)
+    mixed, back_out = linear(p.out, concat_heads(heads))
+    y, back_out_norm = normalise(p.out_norm, mixed)
 
     def backward(dy: Array) -> tuple[MultiHead, Array, Array]:
-        d_out, d_concat = back_out(dy)
+        d: dict[str, Any] = {}
+        d["out_norm"], d_mixed = back_out_norm(dy)
+        d["out"], d_concat = back_out(d_mixed)
         dq, dk, dv, *_ = back_heads(split_heads(d_concat, p.n_heads))
-        d_query, dx = back_query(concat_heads(dq))
-        d_key, through_keys = back_key(concat_heads(dk))
-        d_value, through_values = back_value(concat_heads(dv))
-        gradient = replace(p, query=d_query, key=d_key, value=d_value, out=d_out)
-        return gradient, dx, through_keys + through_values
+        d["query_norm"], dq = back_query_norm(dq)
+        d["key_norm"], dk = back_key_norm(dk)
+        d["query"], dx = back_query(concat_heads(dq))
+        d["key"], through_keys = back_key(concat_heads(dk))
+        d["value"], through_values = back_value(concat_heads(dv))
+        return replace(p, **d), dx, through_keys + through_values
 
     return y, backward
 

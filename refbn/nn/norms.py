@@ -1,6 +1,6 @@
 """Layer norm (Ba et al.) and RMS norm (Zhang and Sennrich), over the last axis."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,8 @@ from refbn.nn.tree import Summarised
 class RMSNorm(Summarised):
     gain: Array  # (D,)
     epsilon: float = 1e-5
+    _: KW_ONLY
+    offset: float | None = None  # is added to the gain; Gemma's is 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,15 +39,15 @@ def rms_norm(p: RMSNorm, x: Array) -> Output[tuple[RMSNorm, Array]]:
         raise InputError(f"x of shape {x.shape} does not fit a gain of shape {p.gain.shape}")
     width = x.shape[-1]
     r = np.sqrt(np.vecdot(x, x)[..., None] / width + float(p.epsilon))
-    z = x / r
+    z, gain = x / r, p.gain + float(p.offset) if p.offset else p.gain
 
     def backward(dy: Array) -> tuple[RMSNorm, Array]:
-        dz = dy * p.gain
+        dz = dy * gain
         dx = dz - z * (np.vecdot(dz, z)[..., None] / width)
         dx /= r
         return replace(p, gain=unbroadcast(dy * z, p.gain.shape)), dx
 
-    return z * p.gain, backward
+    return z * gain, backward
 
 
 @layer

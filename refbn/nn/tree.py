@@ -52,6 +52,11 @@ def outline(tree: Any) -> str:
     return f"{type(tree).__name__}({', '.join(parts)})"
 
 
+def architecture(tree: Any) -> str:
+    """Every shape and setting, and no number."""
+    return outline(map_arrays(lambda array: np.array(array.shape), tree))
+
+
 def named_arrays(tree: Any) -> dict[str, Array]:
     """Every leaf under its dotted name, such as "blocks.0.attention.query.weight"."""
     return arrays_and_settings(tree)[0]

@@ -1,0 +1,188 @@
+"""The parameters of a whole Transformer, and its two ends: the read-in and the read-out."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from refbn.errors import InputError, listing, require_number
+from refbn.nn.activations import activation, tanh
+from refbn.nn.arrays import as_array, require_broadcast, unbroadcast
+from refbn.nn.embedding import embed
+from refbn.nn.layer import Array, Elementwise, Output, identity, layer
+from refbn.nn.linear import Linear, linear
+from refbn.nn.norms import Norm, normalise
+from refbn.nn.positions import Rotary, sinusoids
+from refbn.nn.stack import Stack
+from refbn.nn.tree import Summarised
+
+POSITIONS = ("sinusoidal", "learned", "rotary", "none")
+
+# (field of Transformer, gradient). A field that is tied, and so used twice, has two shares.
+Shares: TypeAlias = list[tuple[str, Any]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dense(Summarised):
+    linear: Linear
+    activation: str
+    norm: Norm = None
+
+
+@layer
+def dense(p: Dense, x: Array) -> Output[tuple[Dense, Array]]:
+    """y = norm(activation(x W + b)): what BERT puts before its output.  (..., in) -> (..., out)"""
+    hidden, back_linear = linear(p.linear, x)
+    active, back_activation = activation(p.activation)(hidden)
+    y, back_norm = normalise(p.norm, active)
+
+    def backward(dy: Array) -> tuple[Dense, Array]:
+        d_norm, d_active = back_norm(dy)
+        d_linear, dx = back_linear(back_activation(d_active))
+        return replace(p, linear=d_linear, norm=d_norm), dx
+
+    return y, backward
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSettings:
+    """What one block's self-attention does differently, in a published model."""
+
+    window: int | None = None  # a token sees only those that are fewer than this many places away
+    scale: float | None = None  # on the scores; None is 1 / sqrt(K)
+    softcap: float | None = None  # on the scores
+    rotary: Rotary | None = None  # None is the Transformer's own
+
+    def options(self) -> dict[str, Any]:
+        """The keywords of `attention`."""
+        reach = None if self.window is None else (self.window - 1, self.window - 1)
+        return {"window": reach, "scale": self.scale, "softcap": self.softcap}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Transformer(Summarised):
+    embedding: Array  # (vocabulary, D)
+    decoder: Stack | None
+    encoder: Stack | None = None
+    source_embedding: Array | None = None  # None ties it to `embedding`
+    output: Linear | None = None  # D -> vocabulary, or labels; None ties it to `embedding`
+    positions: str = "sinusoidal"  # one of POSITIONS
+    position_table: Array | None = None  # (longest length, D), for learned positions
+    embedding_scale: float = 1.0  # the paper uses sqrt(D)
+    # What published models add. None is always "not there", so that older checkpoints still fit.
+    _: KW_ONLY
+    rotary: Rotary | None = None  # for rotary positions; None is Rotary()
+    position_offset: int | None = None  # the row of the table that the first token gets
+    segment_table: Array | None = None  # (segments, D): which of two texts a token is in
+    embedding_norm: Norm = None  # on the sum of the embeddings
+    source_position_table: Array | None = None  # None ties each of these two
+    source_embedding_norm: Norm = None
+    before_output: Dense | None = None
+    output_bias: Array | None = None  # (vocabulary,), for a tied output
+    attention_settings: tuple[AttentionSettings, ...] | None = None  # one for each block of a stack
+    logit_softcap: float | None = None  # c, for logits = c tanh(logits / c)
+
+    def settings_of_blocks(self, n_blocks: int) -> list[AttentionSettings]:
+        """Each with the rotary positions that it really uses, or with None."""
+        listed = self.attention_settings or (AttentionSettings(),) * n_blocks
+        if len(listed) != n_blocks:
+            raise InputError(f"{len(listed)} attention_settings do not fit {n_blocks} blocks")
+        if self.positions != "rotary" and any(each.rotary for each in listed):
+            raise InputError(f"a block has rotary settings, but positions are {self.positions!r}")
+        usual = self.rotary or Rotary() if self.positions == "rotary" else None
+        return [replace(each, rotary=each.rotary or usual) for each in listed]
+
+
+def read_in(
+    p: Transformer,
+    tokens: ArrayLike,
+    *,
+    is_source: bool = False,
+    positions: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    drop: Elementwise = identity,
+) -> Output[Shares]:
+    """x = drop(norm(scale * table[tokens] + position + segment)).  (..., T) -> (..., T, D)"""
+    if p.positions not in POSITIONS:
+        raise InputError(f"positions must be one of {listing(POSITIONS)}, not {p.positions!r}")
+    if (p.positions == "learned") != (p.position_table is not None):
+        raise InputError(
+            "a Transformer has a position_table if, and only if, positions are learned"
+        )
+    if as_array("tokens", tokens).ndim == 0:
+        raise InputError("tokens must have shape (..., T), not ()")
+    if segments is not None and p.segment_table is None:
+        raise InputError("segments were given to a Transformer that has no segment_table")
+    embedding, position_table, norm = (
+        f"source_{field}" if is_source and getattr(p, f"source_{field}") is not None else field
+        for field in ("embedding", "position_table", "embedding_norm")
+    )
+    vectors, back_embed = embed(getattr(p, embedding), tokens)
+    scale, width = float(p.embedding_scale), vectors.shape[-1]
+    places = positions_of(tokens, positions) + (p.position_offset or 0)
+    x, looked_up = scale * vectors, {}
+    if p.positions == "sinusoidal":
+        x += sinusoids(places, width, dtype=x.dtype)
+    if (table := getattr(p, position_table)) is not None:
+        if (needed := places.max(initial=-1) + 1) > len(table) or table.shape[1:] != (width,):
+            raise InputError(
+                f"a position_table of shape {table.shape} does not cover "
+                f"{needed} positions of width {width}"
+            )
+        looked_up[position_table] = embed(table, places)
+    if p.segment_table is not None:
+        which = as_array("segments", 0 if segments is None else segments)
+        require_broadcast("segments", which, x.shape[:-1])
+        looked_up["segment_table"] = embed(p.segment_table, which)
+    for rows, _ in looked_up.values():
+        x += rows
+    normalised, back_norm = normalise(getattr(p, norm), x)
+    kept, back_drop = drop(normalised)
+
+    def backward(d_kept: Array) -> Shares:
+        d_norm, dx = back_norm(back_drop(d_kept))
+        shares = [(f, back(unbroadcast(dx, rows.shape))) for f, (rows, back) in looked_up.items()]
+        return [(embedding, back_embed(scale * dx)), (norm, d_norm), *shares]
+
+    return kept, backward
+
+
+def positions_of(tokens: ArrayLike, positions: ArrayLike | None) -> Array:
+    """The given ones, checked; or else 0, 1, 2 and so on.  -> what broadcasts to (..., T)"""
+    shape = np.shape(tokens)
+    if positions is None:
+        return np.arange(shape[-1])
+    places = as_array("positions", positions)
+    if places.dtype.kind not in "iu" or (places < 0).any() or places.shape[-1:] != shape[-1:]:
+        raise InputError(f"positions must be whole numbers from 0, one for each token of {shape}")
+    require_broadcast("positions", places, shape)
+    return places.astype(np.int64)
+
+
+def read_out(p: Transformer, y: Array) -> Output[tuple[Shares, Array]]:
+    """logits = softcap(output(before_output(y))).  (..., D) -> (..., vocabulary)"""
+    if p.output and p.output_bias is not None:
+        raise InputError("output_bias is for a tied output; this one has its own bias")
+    y, back_dense = dense(p.before_output, y) if p.before_output else normalise(None, y)
+    logits, back_output = linear(p.output or Linear(p.embedding.T, p.output_bias), y)
+    logits, back_cap = (
+        identity(logits) if p.logit_softcap is None else _capped(logits, p.logit_softcap)
+    )
+
+    def backward(d_logits: Array) -> tuple[Shares, Array]:
+        d_output, dy = back_output(back_cap(d_logits))
+        d_dense, dy = back_dense(dy)
+        tied: Shares = [("embedding", d_output.weight.T), ("output_bias", d_output.bias)]
+        return [("before_output", d_dense), *([("output", d_output)] if p.output else tied)], dy
+
+    return logits, backward
+
+
+def _capped(x: Array, cap: float) -> Output[Array]:
+    """y = cap tanh(x / cap). In the backward pass the two factors cancel."""
+    require_number("logit_softcap", cap, least=1e-30)
+    squashed, backward = tanh(x / float(cap))
+    return float(cap) * squashed, backward

@@ -12,7 +12,7 @@ from refbn.formats.source import MEGABYTE, Path, file_inside, read_source
 
 WANTED = [
     *("*config.json", "modules.json", "config_sentence_transformers.json", "chat_template.jinja"),
-    *("tokenizer.json", "vocab.txt", "vocab.json", "merges.txt"),
+    *("tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", "added_tokens.json"),
     *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
 ]
 
@@ -21,12 +21,15 @@ def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise InputError(f'published models need {name}: pip install "refbn[pretrained]"') from None
+        raise InputError(
+            f'published models need {name}: in a clone of refbn, pip install ".[pretrained]"'
+        ) from None
 
 
 @dataclass(frozen=True)
 class Folder:
     path: pathlib.Path
+    revision: str | None = None  # the commit, if it is a download from the hub
 
     def file(self, name: str) -> pathlib.Path:
         return file_inside(self.path, name, "it names the file")
@@ -43,20 +46,25 @@ class Folder:
             return load_document(self.text(name)) if self.has(name) else {}
 
 
-def find(source: Path, *, config_only: bool = False) -> Folder:
+def find(source: Path, revision: str | None = None, *, config_only: bool = False) -> Folder:
     """A folder wins over a name on the hub."""
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"expected a name on the hub or a folder, not {excerpt(source)}")
     if os.path.isdir(source):
+        if revision is not None:
+            raise InputError("a revision is for a name on the hub, and this is a folder")
         return Folder(pathlib.Path(source))
     if os.path.exists(source):
         raise InputError("this is a file; give the folder that holds config.json")
     hub, errors = library("huggingface_hub"), library("huggingface_hub.errors")
     try:
         if config_only:
-            config = hub.hf_hub_download(os.fspath(source), "config.json")
+            config = hub.hf_hub_download(os.fspath(source), "config.json", revision=revision)
             return Folder(pathlib.Path(config).parent)
-        return Folder(pathlib.Path(hub.snapshot_download(os.fspath(source), allow_patterns=WANTED)))
+        found = hub.snapshot_download(os.fspath(source), revision=revision, allow_patterns=WANTED)
+        return Folder(pathlib.Path(found), revision=os.path.basename(found))
+    except errors.RevisionNotFoundError:
+        cause = f"the hub has no revision {excerpt(revision)} of this model"
     except errors.HFValidationError:
         cause = "no such folder, and a name on the hub looks like distilbert/distilgpt2"
     except errors.GatedRepoError:
@@ -65,8 +73,8 @@ def find(source: Path, *, config_only: bool = False) -> Folder:
         cause = "no such folder, and no such public model on the hub; check the name"
     except errors.LocalEntryNotFoundError:
         cause = (
-            "no such folder or download, and the hub does not answer for it; check the name and "
-            "the network, or give a folder that holds the model"
+            "no such folder or download, and the hub does not answer for it; check the name, any "
+            "revision and the network, or give a folder that holds the model"
         )
     except Exception as error:  # the client lets its HTTP library's own errors through
         cause = f"the download failed; check the name and the network ({excerpt(error, 120)})"

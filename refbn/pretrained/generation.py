@@ -50,6 +50,7 @@ class Rules:
     forced: dict[int, list[int]]  # by the number of tokens written
     never: list[int]
     never_first: list[int]
+    first: int  # tokens are written before the first that is chosen freely
 
     def __call__(self, written: Tokens, scores: Array) -> Array:
         scores, n = scores.copy(), written.shape[1]
@@ -63,7 +64,7 @@ class Rules:
         if self.forced.get(n):
             scores[:] = -np.inf
             scores[:, self.forced[n]] = 0
-        scores[:, self.never + self.never_first * (n == 0)] = -np.inf
+        scores[:, self.never + self.never_first * (n == self.first)] = -np.inf
         return scores
 
 
@@ -117,6 +118,7 @@ def generate(
         | ({steps - 1: last} if (last := tokens("forced_eos_token_id")) else {}),
         tokens("suppress_tokens"),
         tokens("begin_suppress_tokens"),
+        int(len(prompt) == 1 and bool(tokens("forced_bos_token_id"))),
     )
     how: dict[str, Any] = {"end": ends, "adjust": rules, "progress": progress}
     width, samples = c.count("num_beams", 1), c.flag("do_sample", False)

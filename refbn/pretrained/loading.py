@@ -1,5 +1,6 @@
 """From a name or a folder to a model."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from refbn.pretrained.model import LanguageModel
 from refbn.pretrained.tensors import Tensors
 
 # Keys that change the forward pass of any family, each with the values that leave it alone.
+# A family that implements one has it among its DEFAULTS.
 PLAIN: dict[str, tuple[Any, ...]] = {
     "auto_map": (None,),  # the repository's own code
     "quantization_config": (None,),
@@ -33,31 +35,42 @@ HARMLESS = "|".join(
         *(r"(torch_)?dtype", r"transformers.*", r"init(ializer_range|_std)", r"sbert_.*", *KEYS),
         "gradient_checkpointing|id2label|label2id|num_labels|finetuning_task|problem_type|n_ctx",
         "task_specific_params|tokenizer_class|tie_weights_|pretraining_tp|is_llama_config|prefix",
-        "reorder_and_upcast_attn|num_hidden_layers|return_dict|chunk_size_feed_forward|n_special",
+        "reorder_and_upcast_attn|cache_implementation|return_dict|chunk_size_feed_forward|n_special",
         "force_bos_token_to_be_generated|add_bias_logits|torchscript|use_bfloat16|rope_parameters",
-        "is_decoder|is_encoder_decoder|directionality|pooler_.*|sentence_transformers",
+        "model_type|is_decoder|is_encoder_decoder|directionality|pooler_.*|sentence_transformers",
     ]
 )
 
 
-def load(source: Path, *, dtype: Any = "float64") -> LanguageModel:
-    """A checkpoint of the family GPT-2, Llama, BERT, DistilBERT or BART, by its name or folder."""
+def load(source: Path, *, dtype: Any = "float64", revision: str | None = None) -> LanguageModel:
+    """Read a checkpoint of GPT-2, Llama, Mistral, Qwen, Gemma, BERT, DistilBERT or BART.
+
+    Args:
+        source: A name on the Hugging Face hub, or a folder.
+        dtype: "float32" or "float64", for the weights and for all that is computed with them.
+        revision: A branch, tag or commit on the hub. By default it is the latest.
+
+    Raises:
+        InputError: The files are missing or damaged, or ask for something that is not implemented.
+    """
     if (kind := str(getattr(dtype, "__name__", dtype))) not in ("float32", "float64"):
         raise InputError(f"dtype must be 'float32' or 'float64', not {excerpt(dtype)}")
     with located(source):
-        folder = find(source, config_only=True)  # so that a refusal downloads no weights
+        folder = find(source, revision, config_only=True)  # so that a refusal downloads no weights
         if not folder.has("config.json"):
             raise InputError("it has no config.json")
-        config = Config(folder.document("config.json"))
-        name = config.get("model_type")
+        name = (given := folder.document("config.json")).get("model_type")
         if not isinstance(name, str) or name not in FAMILIES:
             raise InputError(
-                f"the family {excerpt(name)} is not implemented; refbn has {listing(FAMILIES)}"
+                f"the family {excerpt(name)} is not implemented; refbn has {listing(FAMILIES, 20)}"
             )
-        for key, values in PLAIN.items():
-            config.one_of(key, *values)
         family = FAMILIES[name]
-        head, folder = _head(config, name), find(source)
+        defaults = getattr(family, "DEFAULTS", {})
+        config = Config({**defaults, **_without_aliases(given, getattr(family, "ALIASES", {}))})
+        for key, values in PLAIN.items():
+            if key not in defaults:
+                config.one_of(key, *values)
+        head, folder = _head(config, name), find(source, revision)
         tensors = Tensors(folder, family.PREFIX, np.dtype(kind))
         weights, max_length = family.build(config, tensors, head)
         tensors.require_used(family.UNNEEDED)
@@ -69,14 +82,26 @@ def load(source: Path, *, dtype: Any = "float64") -> LanguageModel:
     )
 
 
+def _without_aliases(given: dict[str, Any], aliases: dict[str, str]) -> dict[str, Any]:
+    found = {key: value for key, value in given.items() if key not in aliases}
+    for alias, key in aliases.items():
+        if (value := given.get(alias)) is not None and found.setdefault(key, value) != value:
+            raise InputError(
+                f"{alias} = {excerpt(value)} and {key} = {excerpt(found[key])} are one setting, "
+                "and they differ"
+            )
+    return found
+
+
 def _head(config: Config, family: str) -> str:
     """The name of an architecture is the family's and then the head's."""
     known: dict[str, str] = FAMILIES[family].HEADS
-    listed = config.get("architectures") or [family + next(iter(known))]
+    stem = family.removesuffix("_text")
+    listed = config.get("architectures") or [stem + next(iter(known))]
     name = str(listed[0] if isinstance(listed, list) else listed)
-    if not name.lower().startswith(family) or name[len(family) :] not in known:
+    if (end := re.sub(f"^(?i:{stem})(Text)?", "", name)) == name or end not in known:
         raise InputError(
             f"the architecture {excerpt(name)} is not implemented; for {family}, refbn has those "
             f"that end in {listing(known)}"
         )
-    return known[name[len(family) :]]
+    return known[end]

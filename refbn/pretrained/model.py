@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refbn import nn
-from refbn.errors import InputError, located
+from refbn.errors import InputError, located, notify
 from refbn.nn.arrays import as_array
 from refbn.nn.embedding import as_ids
 from refbn.nn.layer import Array, Mask
-from refbn.nn.transformer import final_states, read_out
+from refbn.nn.transformer import final_states
+from refbn.nn.transformer_parts import read_out
 from refbn.pretrained.config import Config, Head
 from refbn.pretrained.files import Folder
 from refbn.pretrained.tokeniser import Tokeniser, read_tokeniser
@@ -34,6 +35,7 @@ class LanguageModel:
     """Its methods take `ids` of shape (batch, length), and these keywords.
 
     valid        (batch, length): 0 or False at padding; transformers' attention_mask
+    positions    (batch, length): transformers' position_ids; by default 0, 1, 2 and so on
     segments     (batch, length), for BERT: its token_type_ids
     decoder_ids  for BART; by default, `ids` shifted one place to the right
     """
@@ -51,6 +53,11 @@ class LanguageModel:
     def tokeniser(self) -> Tokeniser:
         with located(self.name):
             return read_tokeniser(self.folder, self.family)
+
+    @property
+    def revision(self) -> str | None:
+        """The commit on the hub that was read, or None for a folder."""
+        return self.folder.revision
 
     @property
     def has_both_stacks(self) -> bool:
@@ -78,10 +85,13 @@ class LanguageModel:
         valid: ArrayLike | None = None,
         segments: ArrayLike | None = None,
         decoder_ids: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
     ) -> tuple[Array, ...]:
         """The embeddings and each block's output, the last after the final norm if there is one.
         For BART, the encoder's and then the decoder's.  Each is (batch, length, D)."""
-        last = self.last_state(ids, valid, segments, decoder_ids, recorder := nn.Recorder())
+        last = self.last_state(
+            ids, valid, segments, decoder_ids, recorder := nn.Recorder(), positions
+        )
         return *recorder.streams[:-1], last
 
     def logits(
@@ -91,13 +101,14 @@ class LanguageModel:
         valid: ArrayLike | None = None,
         segments: ArrayLike | None = None,
         decoder_ids: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
     ) -> Array:
         """-> (batch, length, vocabulary or labels), or (batch, labels) for a whole text's label"""
         if self.head == Head.NONE:
             raise InputError(f"{self.name} has no head, and so no logits; use hidden_states")
-        y = self.last_state(ids, valid, segments, decoder_ids)
+        y = self.last_state(ids, valid, segments, decoder_ids, positions=positions)
         if self.head == Head.SEQUENCE:
-            y = y[np.arange(len(y)), self._summing_up(np.asarray(ids), valid)]
+            y = y[np.arange(len(y)), self.label_places(np.asarray(ids), valid)]
         return read_out(self.weights, y)[0]
 
     def attention(self, text: str, *, kind: str | None = None) -> AttentionMaps:
@@ -123,14 +134,26 @@ class LanguageModel:
         segments: ArrayLike | None = None,
         decoder_ids: ArrayLike | None = None,
         recorder: nn.Recorder | None = None,
+        positions: ArrayLike | None = None,
     ) -> Array:
         tokens = self._checked("ids", ids, self.max_length)
         mask, p = _as_valid(valid, tokens.shape), self.weights
         how: dict[str, Any] = {"segments": segments, "gradients": False, "recorder": recorder}
+        if positions is None and p.position_table is not None and _has_left_padding(mask):
+            remedy = "give positions=valid.cumsum(axis=1).clip(1) - 1, or " * (
+                not self.has_both_stacks
+            )
+            notify(
+                "padding on the left moves this model's tokens to later positions, as it does in "
+                f"transformers' forward pass, and that changes the results; "
+                f"{remedy}pad on the right"
+            )
         if not self.has_both_stacks:
             if decoder_ids is not None:
                 raise InputError(f"{self.family} has one stack, and takes no decoder_ids")
-            return final_states(p, tokens, valid=mask, **how)[0]
+            return final_states(p, tokens, valid=mask, positions=positions, **how)[0]
+        if positions is not None:
+            raise InputError(f"{self.family} has two stacks, and takes no positions")
         own = self.shifted(tokens) if decoder_ids is None else decoder_ids
         own = self._checked("decoder_ids", own, self.max_length)
         return final_states(p, own, tokens, mask, **how)[0]
@@ -158,7 +181,7 @@ class LanguageModel:
         size = len(self.weights.embedding)
         return as_ids(array, size, f"the vocabulary of {size:,}")
 
-    def _summing_up(self, ids: Array, valid: ArrayLike | None) -> Array:
+    def label_places(self, ids: Array, valid: ArrayLike | None) -> Array:
         """The place whose state stands for the text: an encoder's first, or a decoder's last."""
         if self.weights.decoder is None:
             return np.zeros(len(ids), int)
@@ -175,6 +198,10 @@ class LanguageModel:
         size = sum(array.size for array in nn.named_arrays(self.weights).values())
         dtype = self.weights.embedding.dtype
         return f"<LanguageModel {self.name}: {self.family}, {size:,} weights in {dtype}>"
+
+
+def _has_left_padding(valid: Mask | None) -> bool:
+    return valid is not None and bool((valid[:, 1:] > valid[:, :-1]).any())
 
 
 def _as_valid(valid: ArrayLike | None, shape: tuple[int, ...]) -> Mask | None:

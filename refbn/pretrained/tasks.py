@@ -48,7 +48,7 @@ def complete(
 ) -> str:
     """What follows the text. The settings override the model's own."""
     if require_type(lm, LanguageModel).head != Head.VOCABULARY or lm.weights.encoder:
-        raise InputError(f"{lm.name} does not continue text; a GPT-2 or a Llama does")
+        raise InputError(f"{lm.name} does not continue text; a decoder such as GPT-2 does")
     ids, config = lm.encode(text), lm.folder.document("tokenizer_config.json")
     is_for_chat = "chat_template" in config or lm.folder.has("chat_template.jinja")
     if is_for_chat and lm.tokeniser.decode(ids) == text:  # it has no special token
@@ -142,6 +142,7 @@ class Pooling:
     normalises: bool = False
     lowers: bool = False
     prompt: str = ""
+    width: int | None = None  # to which a vector is cut, last of all
 
 
 def embed(
@@ -169,6 +170,7 @@ def embed(
             vectors[i] = np.concatenate([POOLS[mode](x[: len(encoded[i])]) for mode in how.modes])
     if how.normalises:
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+    vectors = vectors[:, : how.width]
     return vectors[0] if isinstance(texts, str) else vectors
 
 
@@ -203,4 +205,5 @@ def _pooling(lm: LanguageModel) -> Pooling:
         "Normalize" in kinds,
         own.flag("do_lower_case", False),
         prompt,
+        general.count("truncate_dim", None) if "truncate_dim" in general.values else None,
     )

@@ -4,12 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from refbn.errors import InputError, excerpt, notify
+from refbn.pretrained.config import Config
 from refbn.pretrained.files import Folder, library
+
+ADDED = "added_tokens.json"
+SPACES = "Ġ", "▁"  # how byte-level and SentencePiece vocabularies write a space
 
 
 @dataclass(frozen=True)
 class Tokeniser:
     own: Any  # the library's
+    side: str = "right"  # from which a text that is too long is cut
 
     def encode(self, text: str, pair: str | None = None, special: bool = True) -> Any:
         for each in (text,) if pair is None else (text, pair):
@@ -27,8 +32,9 @@ class Tokeniser:
         first = self.encode(text, special=False)
         if excess >= len(first):
             raise InputError(f"the second text alone fills the model's {most:,} tokens")
-        notify(f"the model takes {most:,} tokens, so {excerpt(text, 30)} loses its last {excess:,}")
-        first.truncate(len(first) - excess)
+        lost = f"its {'last' if self.side == 'right' else 'first'} {excess:,}"
+        notify(f"the model takes {most:,} tokens, so {excerpt(text, 30)} loses {lost}")
+        first.truncate(len(first) - excess, direction=self.side)
         return self.joined(first, None if pair is None else self.encode(pair, special=False))
 
     def joined(self, first: Any, second: Any) -> Any:
@@ -61,9 +67,44 @@ def read_tokeniser(folder: Folder, family: str) -> Tokeniser:
         raise
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"its tokeniser is damaged: {excerpt(str(error), 100)}") from None
+    side = (own.truncation or {}).get("direction", "right")
     own.no_padding()  # a file may ask for either, and would cut text without a word
     own.no_truncation()
-    return Tokeniser(own)
+    _follow_prefix_space(tokenizers, own, config.get("add_prefix_space"))
+    _add_tokens(tokenizers, own, folder, config)
+    side = Config(config).one_of("truncation_side", side, *{"left", "right"} - {side})
+    return Tokeniser(own, side)
+
+
+def _follow_prefix_space(tokenizers: Any, own: Any, wanted: object) -> None:
+    """tokenizer_config.json may ask for other than what tokenizer.json does."""
+    if not isinstance(wanted, bool) or isinstance(own.model, tokenizers.models.WordPiece):
+        return
+    if isinstance(own.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
+        own.pre_tokenizer.add_prefix_space = wanted
+    elif "".join(own.encode("a", add_special_tokens=False).tokens).startswith(SPACES) != wanted:
+        raise InputError(
+            f"add_prefix_space = {wanted} is not implemented for this tokeniser, whose "
+            "tokenizer.json does the opposite"
+        )
+
+
+def _add_tokens(tokenizers: Any, own: Any, folder: Folder, config: dict[str, Any]) -> None:
+    """Those that two other files may list. The library numbers them as they come."""
+    known = own.get_added_tokens_decoder()
+    try:
+        listed = {int(i): {"content": text} for text, i in folder.document(ADDED).items()}
+        listed |= {int(i): each for i, each in config.get("added_tokens_decoder", {}).items()}
+        new = {i: tokenizers.AddedToken(**each) for i, each in listed.items() if i not in known}
+    except (ValueError, TypeError, AttributeError):
+        raise InputError(f"{ADDED}, or added_tokens_decoder, is damaged") from None
+    for number, token in sorted(new.items()):
+        (own.add_special_tokens if token.special else own.add_tokens)([token])
+        if own.token_to_id(token.content) != number:
+            raise InputError(
+                f"the added token {token.content!r} has the id {number}, which does not fit the "
+                "vocabulary"
+            )
 
 
 def _from_vocabulary(tokenizers: Any, folder: Folder, family: str, config: dict[str, Any]) -> Any:

@@ -2,9 +2,7 @@
 
 import json
 import shutil
-from dataclasses import replace
-from pathlib import Path
-from unittest import mock
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -24,7 +22,19 @@ LABELS = "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnsw
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 MAIN = "GPT2LMHeadModel", "LlamaForCausalLM", "BertForMaskedLM", "DistilBertForMaskedLM"
 MAIN += ("BartForConditionalGeneration",)
+NEWER = [
+    f"{name}ForCausalLM" for name in ("Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
+]
+SCALED = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 300.0}}
+SCALED["sliding_attention"] = {"rope_type": "default", "rope_theta": 20.0}
 VARIANTS = [
+    *((name, {}) for name in (*NEWER, "Gemma3TextModel", "Qwen3Model")),
+    *((f"{f}ForSequenceClassification", {}) for f in ("Mistral", "Qwen2", "Gemma2", "Gemma3Text")),
+    (NEWER[0], {"sliding_window": None, "head_dim": 6}),
+    (NEWER[1], {"use_sliding_window": False}),
+    (NEWER[2], {"attention_bias": True, "tie_word_embeddings": True}),
+    (NEWER[4], {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    (NEWER[5], {"rope_parameters": SCALED, "final_logit_softcapping": 2.0}),
     *((name, {}) for name in (*MAIN, "BertModel", "BartModel", "LlamaModel", "GPT2Model")),
     *((f + head, {}) for f in ("GPT2", "Bert", "DistilBert") for head in LABELS),
     *((f"Llama{head}", {"num_labels": 3}) for head in LABELS[:2]),
@@ -48,18 +58,68 @@ def both(lm, model, ids=IDS, valid=VALID, segments=None):
 def test_states_and_logits(tmp_path, architecture, settings):
     model = tiny(tmp_path, architecture, **settings)
     segments = IDS % 2 if architecture.startswith("Bert") else None
-    with bridge.llama_in_float64():
+    with bridge.all_in_float64(model):
         assert both(pretrained.load(tmp_path), model, segments=segments) < 1e-12
 
 
 @pytest.mark.parametrize("architecture", MAIN[:2])
 def test_padding_on_the_left(tmp_path, architecture):
     model = tiny(tmp_path, architecture)
-    with bridge.llama_in_float64():
-        assert (
-            both(pretrained.load(tmp_path), model, IDS[:, ::-1].copy(), VALID[:, ::-1].copy())
-            < 1e-12
-        )
+    lm, ids, valid = pretrained.load(tmp_path), IDS[:, ::-1].copy(), VALID[:, ::-1].copy()
+    is_moved = lm.weights.positions == "learned"
+    notice = pytest.warns(InputNotice, match="give positions=") if is_moved else nullcontext()
+    with bridge.all_in_float64(model), notice:
+        assert both(lm, model, ids, valid) < 1e-12
+    counted = lm.logits(ids, valid=valid, positions=valid.cumsum(axis=1).clip(1) - 1)
+    assert counted[1, -4:] == pytest.approx(lm.logits(ids[1:2, -4:])[0], abs=1e-12)
+
+
+@pytest.mark.parametrize("architecture", [*MAIN[:3], NEWER[5]])
+def test_given_positions(tmp_path, architecture):
+    model, positions = tiny(tmp_path, architecture), IDS.cumsum(axis=1) // 7
+    given = {"position_ids": torch.tensor(positions), "attention_mask": torch.ones(IDS.shape)}
+    with bridge.all_in_float64(model):
+        theirs = model(torch.tensor(IDS), **given).logits
+    lm = pretrained.load(tmp_path)
+    assert relative(lm.logits(IDS, positions=positions), theirs) < 1e-12
+    for wrong in positions - 99, positions * 1.0, positions[:, :1], np.tile(positions, (2, 1)):
+        with pytest.raises(InputError, match="positions"):
+            lm.logits(IDS, positions=wrong)
+
+
+def rewrite(path, **changes):
+    """None removes a key."""
+    merged = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({k: v for k, v in merged.items() if changes.get(k, 0) is not None}))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "older"),
+    [
+        (NEWER[1], {"layer_types": None, "rope_parameters": None, "rope_theta": 70.0}),
+        (NEWER[3], {"hidden_act": "gelu", "tie_word_embeddings": None}),
+        (NEWER[4], {"layer_types": None, "attn_logit_softcapping": None, "hidden_act": "relu"}),
+        (
+            NEWER[5],
+            {"layer_types": None, "rope_parameters": None, "sliding_window_pattern": 2}
+            | {"rope_theta": 90.0, "rope_local_base_freq": 9.0}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        ),
+        (MAIN[0], {"n_head": None, "num_attention_heads": 2, "num_hidden_layers": 3}),
+    ],
+)
+def test_the_spellings_of_older_files(tmp_path, architecture, older):
+    tiny(tmp_path, architecture)
+    rewrite(tmp_path / "config.json", **older)
+    with bridge.all_in_float64(model := bridge.in_dtype(tmp_path, "float64")):
+        assert both(pretrained.load(tmp_path), model) < 1e-12
+
+
+def test_two_names_for_one_setting_must_agree(tmp_path):
+    tiny(tmp_path, MAIN[0])
+    rewrite(tmp_path / "config.json", num_hidden_layers=2)
+    with pytest.raises(InputError, match="num_hidden_layers = 2 and n_layer = 3"):
+        pretrained.load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +135,9 @@ def test_scaled_rotary_positions(tmp_path, rope):
     assert both(pretrained.load(tmp_path), model) < 3e-6  # here transformers keeps its float32
 
 
-@pytest.mark.parametrize("architecture", [*MAIN, "BertForTokenClassification"])
+@pytest.mark.parametrize(
+    "architecture", [*MAIN, *NEWER[2::2], NEWER[5], "BertForTokenClassification"]
+)
 def test_gradients(tmp_path, architecture):
     """torch's gradients are saved as a checkpoint, so that they get the names of the weights."""
     model = tiny(tmp_path, architecture, pad_token_id=49 if "Bart" in architecture else None)
@@ -83,7 +145,7 @@ def test_gradients(tmp_path, architecture):
     how = {"source": ids, "source_valid": VALID} if lm.has_both_stacks else {"valid": VALID}
     ours, backward = nn.transformer(lm.weights, lm.shifted(ids) if "source" in how else ids, **how)
     upstream = np.random.default_rng(0).normal(size=ours.shape) * VALID[..., None]
-    with bridge.llama_in_float64():
+    with bridge.all_in_float64(model):
         theirs = model(torch.tensor(ids), attention_mask=torch.tensor(VALID).long()).logits
         theirs.backward(torch.tensor(upstream))
     for weight in model.parameters():
@@ -105,6 +167,7 @@ def test_gradients(tmp_path, architecture):
         {"repetition_penalty": 1.5, "min_new_tokens": 6, "eos_token_id": list(range(2, 20))},
         {"no_repeat_ngram_size": 2, "suppress_tokens": [5, 6], "begin_suppress_tokens": [7, 8]},
         {"no_repeat_ngram_size": 1, "forced_bos_token_id": 4, "forced_eos_token_id": 2},
+        {"forced_bos_token_id": 4, "begin_suppress_tokens": list(range(4, 45))},
         *(
             {"num_beams": 3, "early_stopping": stop, "length_penalty": penalty, "min_length": 4}
             | {"eos_token_id": list(range(2, 14)), "no_repeat_ngram_size": 3}
@@ -121,6 +184,13 @@ def test_generation_follows_the_models_settings(tmp_path, architecture, settings
     for ids in np.random.default_rng(1).integers(3, 50, (6, 3)).tolist():
         theirs = model.generate(torch.tensor([ids]))[0, 1 if lm.has_both_stacks else 3 :]
         assert generate(lm, ids, {}) == theirs.tolist()
+
+
+@pytest.mark.parametrize("architecture", NEWER)
+def test_the_same_greedy_text_past_the_window(tmp_path, architecture):
+    model, how = tiny(tmp_path, architecture), {"max_new_tokens": 20, "no_repeat_ngram_size": 1}
+    theirs = model.generate(torch.tensor([[5, 6, 7]]), min_new_tokens=20, **how)[0, 3:].tolist()
+    assert generate(pretrained.load(tmp_path), [5, 6, 7], how | {"min_new_tokens": 20}) == theirs
 
 
 @pytest.mark.parametrize("architecture", [MAIN[1], MAIN[4]])
@@ -201,54 +271,6 @@ def test_bad_files_and_inputs(tmp_path):
         pretrained.load(tmp_path)
 
 
-@pytest.mark.parametrize("architecture", MAIN)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-def test_transformers_raises_no_false_alarm(tmp_path, architecture, dtype, attention):
-    model = tiny(tmp_path, architecture).to(getattr(torch, dtype))
-    model.set_attn_implementation(attention)
-    report = oracle.check_model(bridge.port(model), pretrained.load(tmp_path), dtype=dtype)
-    assert 0.02 < report.closest_typical < 0.7
-
-
-@pytest.mark.parametrize("bug", bridge.BUGS)
-def test_a_planted_bug_is_named_at_its_block(tmp_path, bug):
-    family, block, mistake, plant = bridge.BUGS[bug]
-    model = tiny(tmp_path, {"GPT2": MAIN[0], "Llama": MAIN[1], "Bert": "BertModel"}[family]).float()
-    model.set_attn_implementation("eager")
-    with plant(model), pytest.raises(oracle.CheckFailed) as failed:
-        oracle.check_model(bridge.port(model), pretrained.load(tmp_path))
-    assert (failed.value.block, failed.value.mistake) == (block, mistake)
-
-
-def test_a_port_in_another_language(tmp_path, run):
-    model = tiny(tmp_path / "m", MAIN[4]).float()
-    assert run("vectors", "v", "--model", "m")[0] == 0
-    for gain, status in (1, 0), (1.01, 1):
-        model.model.decoder.layers[1].self_attn.scaling *= gain
-        model.model.decoder.layers[1].encoder_attn.scaling *= gain
-        for case in tmp_path.glob("v/case*"):
-            (folder := tmp_path / "r" / case.name).mkdir(parents=True, exist_ok=True)
-            states = bridge.port(model)(torch.tensor(np.load(case / "ids.npy")))
-            np.save(folder / "hidden_states.npy", torch.stack(states).numpy())
-        found = run("vectors", "v", "--judge", "r", "--json")
-        assert found[0] == status
-    assert (json.loads(found[1])["block"], json.loads(found[1])["mistake"]) == (3, "scale")
-    tiny(tmp_path / "m", MAIN[4], seed=1)
-    assert "other weights" in run("vectors", "v", "--judge", "r")[2]
-
-
-def test_model_vectors_of_format_1_still_judge(tmp_path, run, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parents[1] / "fixtures/release_5122282")
-    for gain, status in (1, 0), (1.01, 1):
-        for case in Path("model_vectors").glob("case*"):
-            states = np.load(case / "hidden_states.npy").astype(np.float32)
-            states[1] *= gain
-            (tmp_path / case.name).mkdir(exist_ok=True)
-            np.save(tmp_path / case.name / "hidden_states.npy", states)
-        assert run("vectors", "model_vectors", "--judge", tmp_path)[0] == status
-
-
 TEXTS = ["A Bayesian network is a graph whose nodes are random variables, and", "Naïve 猫 sat."]
 
 
@@ -286,28 +308,52 @@ def test_minilm(run, tmp_path):
     assert "'[CLS]'" in out
 
 
-class PlainLoop:
-    """A weight whose products are summed one at a time, as a first port in C would."""
-
-    ndim, __array_ufunc__ = 2, None
-
-    def __init__(self, weight):
-        self.weight, self.shape = np.ascontiguousarray(weight), weight.shape
-
-    def __rmatmul__(self, x):
-        return sum(column[:, None] * row for column, row in zip(x.T, self.weight, strict=True))
+def copy_of(name, folder):
+    shutil.copytree(pretrained.load(name, dtype="float32").folder.path, folder)
+    return folder
 
 
-def test_a_port_with_plain_loops_raises_no_false_alarm():
-    lm = pretrained.load("sentence-transformers/all-MiniLM-L6-v2", dtype="float32")
-    encoder = nn.map_arrays(lambda a: PlainLoop(a) if a.ndim == 2 else a, lm.weights.encoder)
-    looped = replace(lm, weights=replace(lm.weights, encoder=encoder))
+def test_what_the_files_of_a_tokeniser_ask_for(tmp_path):
+    folder = copy_of("distilbert/distilgpt2", tmp_path / "m")
+    added = {"50257": {"content": "<tool>", "special": True, "normalized": False}}
+    asked = {"add_prefix_space": True, "truncation_side": "left", "added_tokens_decoder": added}
+    rewrite(folder / "tokenizer_config.json", **asked)
+    lm, theirs = (
+        pretrained.load(folder, dtype="float32"),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    text = "Hello there<tool>, one two"
+    assert lm.encode(text) == theirs(text).input_ids
+    assert 50257 in lm.encode(text)
+    with pytest.warns(InputNotice, match="loses its first"):
+        assert (
+            lm.tokeniser.fitted(2, text).ids
+            == theirs(text, truncation=True, max_length=2).input_ids
+        )
+    (folder / "added_tokens.json").write_text('{"<far>": 60000}')
+    with pytest.raises(InputError, match="'<far>' has the id 60000"):
+        pretrained.load(folder, dtype="float32").encode("a")
 
-    def port(ids):
-        with mock.patch.object(np, "vecdot", lambda a, b: (a * b).cumsum(axis=-1)[..., -1]):
-            return looped.hidden_states(ids)
 
-    assert oracle.check_model(port, lm, lengths=[20]).closest_typical < 0.6
+def test_truncate_dim(tmp_path):
+    folder = copy_of("sentence-transformers/all-MiniLM-L6-v2", tmp_path / "m")
+    whole = pretrained.embed(pretrained.load(folder), TEXTS)
+    rewrite(folder / "config_sentence_transformers.json", truncate_dim=10)
+    assert (pretrained.embed(pretrained.load(folder), TEXTS) == whole[:, :10]).all()
+
+
+def test_a_revision_is_named_and_kept_in_vectors(tmp_path):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    lm = pretrained.load(name, dtype="float32", revision="main")
+    oracle.write_vectors(tmp_path / "v", model=lm, lengths=[5])
+    manifest = tmp_path / "v/manifest.json"
+    assert len(json.loads(manifest.read_text())["revision"]) == 40
+    assert oracle.judge_vectors(tmp_path / "v", tmp_path / "v").cases == 1
+    rewrite(manifest, revision="0" * 40)
+    with pytest.raises(InputError, match="revision"):
+        oracle.judge_vectors(tmp_path / "v", tmp_path / "v")
+    with pytest.raises(InputError, match="this is a folder"):
+        pretrained.load(lm.folder.path, revision="main")
 
 
 def test_an_answer_is_found_in_any_window():

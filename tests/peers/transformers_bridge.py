@@ -1,6 +1,6 @@
 """transformers' side of the tests of published models: tiny checkpoints, and ports with bugs."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
@@ -13,12 +13,21 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 SIZE = 50
+DECODER = {
+    **{"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2},
+    **{"num_hidden_layers": 3, "intermediate_size": 40, "pad_token_id": 1},
+}
+QWEN = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+GEMMA = DECODER | {"head_dim": 6, "sliding_window": 4, "query_pre_attn_scalar": 5}
 SHAPES = {
     "GPT2": {"n_embd": 24, "n_head": 3, "n_layer": 3, "n_positions": 80, "pad_token_id": 1},
-    "Llama": {
-        **{"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2},
-        **{"num_hidden_layers": 3, "intermediate_size": 40, "pad_token_id": 1},
-    },
+    "Llama": DECODER,
+    "Mistral": DECODER | {"sliding_window": 4},
+    "Qwen2": DECODER | QWEN,
+    "Qwen3": DECODER | QWEN | {"head_dim": 6},
+    "Gemma3": GEMMA | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "Gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "Gemma": DECODER | {"head_dim": 6},
     "Bert": {
         **{"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 3},
         "intermediate_size": 40,
@@ -35,13 +44,13 @@ def tiny(folder, architecture, seed=0, **settings):
     """A saved float64 model, whose every weight matters and fits a float32."""
     family = next(name for name in SHAPES if architecture.startswith(name))
     tokens = {"vocab_size": SIZE, "bos_token_id": 0, "eos_token_id": 2}
-    config = getattr(transformers, f"{family}Config")(**SHAPES[family] | tokens | settings)
+    config = getattr(transformers, architecture).config_class(**SHAPES[family] | tokens | settings)
     torch.manual_seed(seed)
     model = getattr(transformers, architecture)(config).eval()
     with torch.no_grad():
         for name, weight in model.state_dict().items():
             is_gain = weight.ndim == 1 and name.endswith("weight")
-            weight.normal_(is_gain, 0.25)
+            weight.normal_(is_gain and "Gemma" not in family, 0.25)
     model.double().save_pretrained(folder)
     return model
 
@@ -88,25 +97,40 @@ def worst_gap(lm, model, ids, valid, segments=None):
 
 
 @contextmanager
-def llama_in_float64():
-    """transformers computes Llama's norms and rotary angles in float32, whatever the dtype."""
+def all_in_float64(model):
+    """transformers has float32 steps in Llama's descendants, whatever the dtype: the norms, the
+    rotary angles, eager attention's softmax, and Gemma's scale on the embeddings."""
 
     def norm(self, x):
-        return self.weight * torch.nn.functional.rms_norm(
-            x, x.shape[-1:], eps=self.variance_epsilon
-        )
+        is_gemma = hasattr(self, "eps")
+        epsilon = self.eps if is_gemma else self.variance_epsilon
+        return (self.weight + is_gemma) * torch.nn.functional.rms_norm(x, x.shape[-1:], eps=epsilon)
 
-    def angles(self, x, position_ids):
-        width, rope = 2 * len(self.inv_freq), self.config.rope_parameters
-        frequencies = rope["rope_theta"] ** -(torch.arange(0, width, 2).double() / width)
-        angle = (position_ids[..., None] * frequencies).repeat(1, 1, 2)
+    def angles(self, x, position_ids, layer_type=None):
+        rope = self.config.rope_parameters.get(layer_type, self.config.rope_parameters)
+        half = len(getattr(self, f"{layer_type}_inv_freq" if layer_type else "inv_freq"))
+        frequencies = rope["rope_theta"] ** -(torch.arange(half).double() / half)
+        angle = (position_ids[..., None] * frequencies / rope.get("factor", 1)).repeat(1, 1, 2)
         return angle.cos(), angle.sin()
 
-    with (
-        mock.patch.object(modeling_llama.LlamaRMSNorm, "forward", norm),
-        mock.patch.object(modeling_llama.LlamaRotaryEmbedding, "forward", angles),
-    ):
+    def scaled(self, ids):
+        return self.weight[ids] * self.scalar_embed_scale
+
+    ends = {"RMSNorm": norm, "RotaryEmbedding": angles, "ScaledWordEmbedding": scaled}
+    with ExitStack() as stack:
+        stack.enter_context(
+            mock.patch("torch.nn.functional.softmax", lambda x, dim, dtype=None: x.softmax(dim))
+        )
+        for kind in set(map(type, model.modules())):
+            for end, forward in ends.items():
+                if kind.__name__.endswith(end) and "Bart" not in kind.__name__:
+                    stack.enter_context(mock.patch.object(kind, "forward", forward))
         yield
+
+
+def in_dtype(folder, dtype, attention="eager"):
+    """Loaded in the dtype. A cast would round the rotary frequencies too."""
+    return published(folder, getattr(torch, dtype), attn_implementation=attention)
 
 
 @contextmanager
@@ -214,7 +238,7 @@ BUGS = {
     "no feed-forward bias": (
         "GPT2",
         1,
-        None,
+        "missing bias",
         lambda m: setting(
             m.transformer.h[1].mlp.c_proj,
             "forward",

@@ -179,8 +179,14 @@ def add_prior(parser: _ActionsContainer) -> None:
 
 
 def add_model(parser: _ActionsContainer) -> None:
-    about = "use a trained model: chain, tree, general or a checkpoint (default: the construction)"
+    about = "use a trained model: any-table, which serves every graph; chain, tree or general; "
+    about += "or a checkpoint (default: the construction)"
     add_input(parser, "--model", metavar="MODEL", help=about)
+
+
+def add_revision(parser: ArgumentParser) -> None:
+    about = "the branch, tag or commit of --model on the hub (default: the latest)"
+    parser.add_argument("--revision", metavar="R", help=about)
 
 
 def add_plain(parser: ArgumentParser) -> None:

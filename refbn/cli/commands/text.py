@@ -54,6 +54,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         options.add_encoding(task)
         about = f"a name on the Hugging Face hub, or a folder (default: {model})"
         task.add_argument("--model", metavar="NAME", type=options.path, default=model, help=about)
+        options.add_revision(task)
         about = "to compute in (default: float32)"
         task.add_argument("--dtype", choices=("float32", "float64"), default="float32", help=about)
         options.add_json(task)
@@ -87,7 +88,7 @@ def run(arguments: Namespace) -> int:
     texts = _texts(arguments)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    lm = pretrained.load(arguments.model, dtype=arguments.dtype)
+    lm = pretrained.load(arguments.model, dtype=arguments.dtype, revision=arguments.revision)
     work = {"entail": _entail, "answer": _answer, "embed": _embed, "attention": _attention}
     document, text = work.get(arguments.task, _write)(lm, texts, arguments)
     if getattr(arguments, "output", None) == "-":

@@ -17,6 +17,11 @@ HEADS = {
 }
 UNNEEDED = r"(en|de)coder\.version"
 EPSILON, OFFSET = 1e-5, 2  # its configuration has no key for them
+ALIASES = {
+    "hidden_size": "d_model",
+    "num_attention_heads": "encoder_attention_heads",
+    "num_hidden_layers": "encoder_layers",
+}
 
 
 def build(c: Config, t: Tensors, head: str) -> tuple[nn.Transformer, int]:

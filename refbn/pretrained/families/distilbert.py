@@ -10,6 +10,7 @@ PREFIX = "distilbert"
 HEADS = {"Model": Head.NONE, "ForMaskedLM": Head.VOCABULARY, **CLASSIFIERS}
 UNNEEDED = r"embeddings\.position_ids"
 EPSILON = 1e-12  # its configuration has no key for it
+ALIASES = {"hidden_size": "dim", "num_attention_heads": "n_heads", "num_hidden_layers": "n_layers"}
 
 
 def build(c: Config, t: Tensors, head: str) -> tuple[nn.Transformer, int]:

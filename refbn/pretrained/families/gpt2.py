@@ -11,6 +11,10 @@ from refbn.pretrained.tensors import Tensors, require_heads
 PREFIX = "transformer"
 HEADS = {"LMHeadModel": Head.VOCABULARY, "Model": Head.VOCABULARY, **CLASSIFIERS}
 UNNEEDED = r"h\.\d+\.attn\.(masked_)?bias"  # the causal mask
+ALIASES = {
+    **{"hidden_size": "n_embd", "max_position_embeddings": "n_positions"},
+    **{"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"},
+}
 
 
 def build(c: Config, t: Tensors, head: str) -> tuple[nn.Transformer, int]:

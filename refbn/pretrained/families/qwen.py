@@ -1,0 +1,35 @@
+"""Qwen2 (Yang et al.) is Llama with biases on q, k and v. Qwen3 has norms on q and k instead."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from refbn import nn
+from refbn.pretrained.families.llama import Llama
+
+
+class Qwen2(Llama):
+    DEFAULTS: Mapping[str, Any] = {
+        **Llama.DEFAULTS,
+        **{"intermediate_size": 22016, "num_key_value_heads": 32, "vocab_size": 151936},
+        **{"max_position_embeddings": 32768, "sliding_window": 4096},
+    }
+
+    def has_bias(self, projection: str) -> bool:
+        return projection != "o"
+
+    def settings(self, block: int) -> nn.AttentionSettings:
+        """A window is used only if it is switched on, and then from max_window_layers onward."""
+        c = self.c
+        c.one_of("use_mrope", False)
+        size, is_on = c.get("sliding_window"), c.flag("use_sliding_window", False)
+        is_late = block >= c.count("max_window_layers", 28, least=0)
+        has_window = self.slides(block, is_late) and is_on and size is not None
+        return nn.AttentionSettings(window=c.count("sliding_window", None) if has_window else None)
+
+
+class Qwen3(Qwen2):
+    DEFAULTS: Mapping[str, Any] = {**Qwen2.DEFAULTS, "head_dim": 128}
+    has_bias = Llama.has_bias
+
+    def attention(self, at: str) -> nn.MultiHead:
+        return self.with_query_and_key_norms(super().attention(at), at)

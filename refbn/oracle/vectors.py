@@ -25,7 +25,7 @@ from refbn.oracle.engine.outcome import Report
 from refbn.oracle.engine.precision import precision_of
 from refbn.oracle.engine.runner import failure, generate_cases
 from refbn.oracle.engine.tally import Tally
-from refbn.oracle.ports.vectors import judge_model_vectors, write_model_vectors
+from refbn.oracle.ports.vectors import SETTINGS, judge_model_vectors, write_model_vectors
 from refbn.pretrained import LanguageModel
 
 FORMAT = 1
@@ -46,13 +46,16 @@ def write_vectors(
 ) -> None:
     """Write cases of check_attention, with its settings, into a new or empty folder.
 
-    With a model, they are the batches of check_model, and the only other setting is `lengths`.
+    With a model, they are the batches of check_model, and the other settings are its own.
+    `takes` then lists what the port takes besides the ids: "valid", "positions" or "prefill".
     """
     if model is not None:
-        if others := [*settings.keys() - {"lengths"}, *["cases"] * (cases != 100)]:
-            raise InputError(f"a model's vectors take lengths, and not {listing(others)}")
+        if others := [*settings.keys() - SETTINGS, *["cases"] * (cases != 100)]:
+            raise InputError(
+                f"a model's vectors take {listing(SETTINGS)}, and not {listing(others)}"
+            )
         about = {"format": FORMAT, "kind": "model", "dtype": precision_of(dtype).name, "seed": seed}
-        write_model_vectors(folder, MANIFEST, about, model, settings.get("lengths"))
+        write_model_vectors(folder, MANIFEST, about, model, **settings)
         return
     require_count("cases", cases, least=1)
     if fixed := settings.keys() & OTHER_CONVENTIONS:
@@ -114,7 +117,7 @@ def judge_vectors(
         require_version(manifest.get("format"), FORMAT)
         precision = precision_of(manifest.get("dtype"))
     if manifest.get("kind") == "model":
-        return judge_model_vectors(manifest, results, precision, model)
+        return judge_model_vectors(manifest, results, model)
     if model is not None:
         raise InputError(f"{folder} holds vectors for attention, which need no model")
     try:

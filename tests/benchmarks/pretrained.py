@@ -5,19 +5,24 @@ from tests.benchmarks.harness import race, report  # isort: skip
 import itertools
 import subprocess
 import sys
+import tempfile
+import time
+import tracemalloc
 import warnings
-from contextlib import nullcontext
 
+import numpy as np
 import torch
 import transformers
 
 from refbn import InputNotice, nn, oracle, pretrained
+from tests.peers import port_bugs
 from tests.peers import transformers_bridge as bridge
 
 GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 BERT = "sentence-transformers/all-MiniLM-L6-v2"
 SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 MNLI, CNN = "facebook/bart-large-mnli", "facebook/bart-large-cnn"
+DTYPES = "float32", "bfloat16", "float16"
 OTHERS = [
     *(
         "google-bert/bert-base-uncased",
@@ -46,7 +51,7 @@ def agreement(names=(GPT2, LLAMA, BERT, SQUAD, MNLI, CNN)):
         given = lm, model, batch.input_ids, batch.attention_mask > 0
         if name == LLAMA:
             report(f"{name}, with its float32 steps", f"{bridge.worst_gap(*given):.1e}")
-        with bridge.llama_in_float64():
+        with bridge.all_in_float64(model):
             gap = bridge.worst_gap(*given)
         same = [lm.encode(text) for text in TEXTS] == tokeniser(TEXTS).input_ids
         report(name, f"{gap:.1e}; the same tokens: {same}", "<= 1e-9", gap <= 1e-9 and same)
@@ -82,43 +87,92 @@ def task(name, lm, model, tokeniser):
     return None
 
 
-def verdict(model, lm, dtype):
+def families():
+    """No real checkpoint of these is small enough, so the models are tiny and random."""
+    ids = np.random.default_rng(0).integers(3, bridge.SIZE, (3, 30))
+    for family in "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3":
+        with tempfile.TemporaryDirectory() as folder:
+            model = bridge.tiny(folder, f"{family}ForCausalLM")
+            with bridge.all_in_float64(model):
+                gap = bridge.worst_gap(pretrained.load(folder), model, ids, ids > 0)
+        report(family, f"{gap:.1e}", "<= 1e-9", gap <= 1e-9)
+
+
+def verdict(model, lm, dtype, **settings):
+    """The port takes padding and, unless it is BART or DistilBERT, positions."""
+
+    @torch.no_grad()
+    def port(ids, attention_mask, position_ids=None):
+        given = {} if position_ids is None else {"position_ids": position_ids}
+        out = model(ids, attention_mask=attention_mask, output_hidden_states=True, **given)
+        return (bridge.states(out), bridge.logits(out)) if has_head else bridge.states(out)
+
+    has_head = lm.head != "none"
+    fn = port if lm.family == "bert" else lambda ids, valid: port(ids, valid)
+    if lm.weights.encoder is None:
+        fn, has_head = port_bugs.port(model), True
     try:
-        return oracle.check_model(bridge.port(model), lm, dtype=dtype)
+        returns = "both" if has_head else "hidden_states"
+        return oracle.check_model(fn, lm, dtype=dtype, returns=returns, **settings)
     except oracle.CheckFailed as failed:
         return failed
 
 
-def false_alarms(names=(GPT2, LLAMA, BERT, SQUAD)):
+def false_alarms(names=(GPT2, BERT, SQUAD, LLAMA)):
     for name in names:
         lm = pretrained.load(name, dtype="float32")
-        for dtype, attention in itertools.product(("float32", "bfloat16"), ("eager", "sdpa")):
-            model = bridge.published(name, getattr(torch, dtype), attn_implementation=attention)
-            passed = isinstance(found := verdict(model, lm, dtype), oracle.Report)
-            said = (
-                f"{found.closest_typical:.2f} of the limit {found.not_checked}" if passed else found
-            )
-            report(f"{name}, {dtype}, {attention}", str(said), "passes", passed)
+        for seed, (dtype, attention) in enumerate(itertools.product(DTYPES, ("eager", "sdpa"))):
+            found = verdict(bridge.in_dtype(name, dtype, attention), lm, dtype, seed=seed)
+            passed = isinstance(found, oracle.Report)
+            said = f"{found.closest_typical:.2f} of the limit" if passed else str(found)
+            report(f"{name}, {dtype}, {attention}", said, "passes", passed)
 
 
 def bugs():
     for family, name in {"GPT2": GPT2, "Llama": LLAMA, "Bert": BERT}.items():
         lm = pretrained.load(name, dtype="float32")
+        own = {bug: rest for bug, (of, *rest) in bridge.BUGS.items() if of == family}
+        ids, effects = torch.randint(1000, 9000, (1, 70), generator=torch.manual_seed(0)), {}
         for dtype in "float32", "bfloat16":
-            model = bridge.published(name, getattr(torch, dtype), attn_implementation="eager")
-            for bug, (own, block, mistake, plant) in bridge.BUGS.items():
-                with plant(model) if own == family else nullcontext():
-                    found = own == family and verdict(model, lm, dtype)
-                if isinstance(found, oracle.CheckFailed):
-                    said = f"block {found.block}: {found.mistake}"
-                    report(
-                        f"{bug}, {dtype}",
-                        said,
-                        "",
-                        (found.block, found.mistake) == (block, mistake),
-                    )
-                elif found:
-                    report(f"{bug}, {dtype}", "passes", "", False)
+            model = bridge.in_dtype(name, dtype)
+            for bug, (block, mistake, plant) in own.items():
+                at = 0 if block is None else block + 1
+                right = bridge.port(model)(ids)[at]
+                with plant(model):
+                    wrong, found = bridge.port(model)(ids)[at], verdict(model, lm, dtype)
+                effect = effects.setdefault(bug, float((wrong - right).norm() / right.norm()))
+                failed = isinstance(found, oracle.CheckFailed)
+                said = f"block {found.block}: {found.mistake}" if failed else "passes"
+                is_named = failed and (found.block, found.mistake) == (block, mistake)
+                report(f"{bug}, {dtype}", f"{said}; its effect is {effect:.1e}", "", is_named)
+
+
+def cost():
+    """The default check of a port that takes ids alone, which needs the longest batch."""
+    lm, port = (
+        pretrained.load(LLAMA, dtype="float32"),
+        bridge.port(bridge.in_dtype(LLAMA, "float32")),
+    )
+    kept = {}
+
+    def remembered(ids):
+        return kept.get(ids.shape) or kept.setdefault(ids.shape, port(ids))
+
+    tracemalloc.start()
+    oracle.check_model(remembered, lm)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    start = time.perf_counter()
+    oracle.check_model(remembered, lm)
+    seconds = time.perf_counter() - start
+    report("refbn's own time on SmolLM2", f"{seconds:.0f} s", "< 60 s", seconds < 60)
+    size = sum(array.nbytes for array in nn.named_arrays(lm.weights).values())
+    states = sum(x.nbytes for each in kept.values() for x in each)
+    report(
+        "Memory",
+        f"weights {size / 1e6:.0f} MB; the check {peak / 1e6:.0f} MB, of which "
+        f"{states / 1e6:.0f} are the port's states",
+    )
 
 
 def speed(n=100):
@@ -146,7 +200,9 @@ PARTS = {
     "others": lambda: agreement(OTHERS),
     "false-alarms": false_alarms,
     "false-alarms-bart": lambda: false_alarms([MNLI]),
+    "families": families,
     "bugs": bugs,
+    "cost": cost,
     "speed": speed,
 }
 

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from refbn import pretrained
 from refbn.cli.arguments import options
 from refbn.cli.terminal import print_json
+from refbn.errors import InputError
 
 
 def add_settings(parser: ArgumentParser) -> None:
@@ -19,6 +21,7 @@ def add_settings(parser: ArgumentParser) -> None:
     )
     about = "the published model that is ported: a name on the Hugging Face hub, or a folder"
     parser.add_argument("--model", metavar="NAME", type=options.path, help=about)
+    options.add_revision(parser)
     options.add_seed(parser)
 
 
@@ -30,7 +33,19 @@ def add_set(parser: ArgumentParser, about: str) -> None:
 
 def settings(arguments: Namespace) -> dict[str, Any]:
     flags = {name: getattr(arguments, name) for name in ("dtype", "cases", "seed")}
+    if arguments.revision is not None and arguments.model is None:
+        raise InputError("--revision needs --model")
     return {name: value for name, value in flags.items() if value is not None} | dict(arguments.set)
+
+
+def model(arguments: Namespace) -> pretrained.LanguageModel | None:
+    from refbn.oracle.ports.vectors import weights_dtype
+
+    if arguments.model is None:
+        return None
+    # With --judge, the port's dtype is in the manifest, and may be float64.
+    dtype = "float64" if getattr(arguments, "judge", None) else settings(arguments).get("dtype")
+    return pretrained.load(arguments.model, dtype=weights_dtype(dtype), revision=arguments.revision)
 
 
 def conclude(check: Callable[[], Any], as_json: bool) -> int:

@@ -45,7 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from refbn import oracle, pretrained  # the first loads Hypothesis, which is slow
+    from refbn import oracle  # this loads Hypothesis, which is slow
 
     settings: dict[str, Any] = checks.settings(arguments)
     if arguments.model is not None and arguments.kind == "attention":
@@ -54,9 +54,12 @@ def run(arguments: Namespace) -> int:
         raise InputError("--kind model and --model NAME go together")
     if arguments.model is not None:
         given = [*settings, *(flag for flag in ("preset", "backward") if getattr(arguments, flag))]
-        if others := [name for name in given if name not in ("dtype", "seed", "lengths")]:
-            raise InputError(f"the check of a model takes lengths, and not {listing(others)}")
-        settings["lm"] = pretrained.load(arguments.model)
+        own = "lengths", "returns", "stream", "angles", "allow_inconclusive"
+        if others := [name for name in given if name not in ("dtype", "seed", *own)]:
+            raise InputError(
+                f"the check of a model takes {listing(own)}, and not {listing(others)}"
+            )
+        settings["lm"] = checks.model(arguments)
     if arguments.preset:
         settings["preset"] = arguments.preset
     if arguments.kind == "gradient" and not isinstance(settings.get("inputs"), list):
@@ -65,7 +68,10 @@ def run(arguments: Namespace) -> int:
 
     def work() -> oracle.Report:
         # Whatever the user's code prints must not end up in a report that a program will read.
-        with redirect_stdout(sys.stderr), progress_line("case") as progress:
+        with (
+            redirect_stdout(sys.stderr),
+            progress_line("stage" if arguments.model else "case") as progress,
+        ):
             function = oracle.load(arguments.target)
             if arguments.backward:
                 settings["backward"] = oracle.load(arguments.backward)

@@ -19,10 +19,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from refbn import oracle, pretrained  # the first loads Hypothesis, which is slow
+    from refbn import oracle  # this loads Hypothesis, which is slow
 
     settings = checks.settings(arguments)
-    model = None if arguments.model is None else pretrained.load(arguments.model)
+    model = checks.model(arguments)
     if arguments.judge is None:
         settings["model"] = model
         oracle.write_vectors(arguments.folder, **settings)

@@ -1,25 +1,25 @@
-"""check_model: call a port, and judge the hidden states that it returns."""
+"""check_model: call a port, and judge what it returns."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from refbn.errors import InputError, excerpt, require_count, require_type
-from refbn.nn.layer import Array
+from refbn.errors import InputError, excerpt, require_type
 from refbn.oracle.engine.kind import Case
 from refbn.oracle.engine.outcome import CheckFailed, Report
-from refbn.oracle.engine.precision import precision_of
-from refbn.oracle.ports.judging import judge
-from refbn.oracle.ports.stages import Run, count_states
-from refbn.oracle.user_code.adapters import Adapter, is_jax_array, prepared, to_numpy
+from refbn.oracle.ports.batches import LENGTHS, OPTIONS, Batch, draw_batches, options_of
+from refbn.oracle.ports.judging import Run, judge
+from refbn.oracle.ports.results import Unfit, as_run, unpacked, wanted_results
+from refbn.oracle.ports.rounding import rounding_of
+from refbn.oracle.user_code.adapters import Adapter, is_jax_array, prepared
 from refbn.oracle.user_code.calling import OtherLibrary, raised
 from refbn.oracle.user_code.libraries import in_its_library
+from refbn.oracle.user_code.parameters import Parameter, keywords
 from refbn.pretrained import LanguageModel
 from refbn.progress import Progress
 
-LENGTHS = (7, 70)
-SHORT = 32  # a batch of up to this length has two rows
+TOO_LONG = "If the port cannot take so many tokens, give shorter ones as lengths."
 
 
 def check_model(
@@ -27,74 +27,87 @@ def check_model(
     lm: LanguageModel,
     *,
     dtype: Any = "float32",
+    returns: str = "hidden_states",
     lengths: Sequence[int] | None = None,
+    stream: Any = None,
+    angles: Any = None,
+    allow_inconclusive: bool = False,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> Report:
-    """fn(ids) gives a port's hidden states, as lm.hidden_states(ids) does. A failure has .block."""
-    precision, batches = precision_of(dtype), draw_batches(lm, lengths, seed)
+    """Check a port of a published model, and find the first block in which it goes wrong.
+
+    Args:
+        fn: The port, as `fn(ids)`, in NumPy, PyTorch or JAX. It is also given padding if it has a
+            parameter `valid` or `attention_mask`, far positions if it has `positions` or
+            `position_ids`, and a number of tokens to run before its cache if it has `prefill`.
+        lm: The model, from `refbn.pretrained.load`.
+        dtype: What the port computes in.
+        returns: "hidden_states", all or the first few; "logits"; or "both", as a pair.
+        lengths: Of the batches. By default they reach past the model's own edges.
+        stream: The dtype of the residual stream, if it is wider than `dtype`, as under autocast.
+        angles: The dtype of the rotary angles, if it is narrower than float32.
+        allow_inconclusive: Pass on the other stages if rounding could hide any fault in some.
+        seed: Of the random tokens.
+        progress: Is called with (stages done, stages in all).
+
+    Raises:
+        CheckFailed: Its `block` is the first wrong one, and its `mistake` a known one that fits.
+    """
+    rounding, wanted = (
+        rounding_of(dtype, stream, angles),
+        wanted_results(require_type(lm, LanguageModel), returns),
+    )
     if not callable(fn):
         raise InputError(f"expected a function of ids, not {excerpt(fn)}")
+    spellings = {name: option for option in options_of(lm) for name in OPTIONS[option]}
+    parameters = {
+        spellings[name]: parameter
+        for name, parameter in keywords(fn, ["ids"], list(spellings)).items()
+        if name in spellings
+    }
+    batches = draw_batches(lm, lengths, seed, parameters)
+
+    def arguments(batch: Batch) -> dict[str, Any]:
+        """An optional parameter is given only when it is what the batch is for."""
+        given, every = batch.given(), batch.spelled_out()
+        return {
+            p.name: copy(every[option])
+            for option, p in parameters.items()
+            if option in given or p.default is Parameter.empty
+        }
 
     def call(function: Any, tentative: bool) -> list[Run]:
+        port = function.function if isinstance(function, Adapter) else function
+        runs: list[Run] = []
+
+        def keep(*args: Any, **kwargs: Any) -> None:
+            """This runs inside an adapter, which would first copy all the logits to float64."""
+            results = unpacked(port(*args, **kwargs), wanted)
+            if tentative and port is function and any(map(is_jax_array, results.values())):
+                raise OtherLibrary(None, "jax")
+            runs.append(as_run(lm, batches[len(runs)], results, runs[0] if runs else None))
+
+        adapted: Callable[..., Any] = keep
         if isinstance(function, Adapter):
-            function = prepared(function, precision.storage, gradients=False)
-        runs = []
-        for ids in batches:
+            adapted = prepared(replace(function, function=keep), rounding.precision.storage, False)
+        for batch in batches:
             try:
-                returned = function(ids.copy())
-                states = getattr(returned, "hidden_states", returned)
-                if tentative and is_jax_array(states):
-                    raise OtherLibrary(None, "jax")
-                runs.append(as_run(lm, ids, states))
+                adapted(batch.ids.copy(), **arguments(batch))
             except OtherLibrary:
                 raise
             except Exception as error:
                 fault = str(error) if isinstance(error, Unfit) else f"it {raised(error)}"
                 if tentative and not runs and not isinstance(error, Unfit):
                     raise OtherLibrary(fault) from None
-                case = Case({"ids": ids}, {})
-                raise CheckFailed("model", precision.name, fault, "", None, "", "", case) from None
+                advice = TOO_LONG * (bool(runs) and batch.ids.shape[1] > max(LENGTHS))
+                case, where = Case({"ids": batch.ids}, batch.given()), f"That was on {batch}."
+                name = rounding.precision.name
+                raise CheckFailed(
+                    "model", name, fault, "", None, advice, "", case, where=where
+                ) from None
         return runs
 
-    return judge(lm, in_its_library(fn, call), precision, progress)
-
-
-class Unfit(InputError):
-    """These are not a model's hidden states."""
-
-
-def draw_batches(lm: LanguageModel, lengths: Sequence[int] | None, seed: int) -> list[Array]:
-    """Random ordinary tokens. BART's end with its end token, which its classifiers look for."""
-    require_type(lm, LanguageModel)
-    require_count("seed", seed)
-    if lengths is None:  # it leaves room for a port whose positions start too late
-        lengths = [max(1, min(length, lm.max_length - 2)) for length in LENGTHS]
-    if not (listed := np.ravel(np.asarray(lengths, dtype=object)).tolist()):
-        raise InputError("lengths must hold a length")
-    for length in listed:
-        require_count("each of lengths", length, least=1, most=lm.max_length)
-    special = [each for name in ("bos", "eos", "pad") for each in lm.special(name)]
-    ordinary, rng = (
-        np.setdiff1d(np.arange(len(lm.weights.embedding)), special),
-        np.random.default_rng(seed),
+    return judge(
+        lm, in_its_library(fn, call), rounding, require_type(allow_inconclusive, bool), progress
     )
-    batches = [rng.choice(ordinary, (1 + (length <= SHORT), length)) for length in listed]
-    for ids in batches if lm.has_both_stacks else ():
-        ids[:, -1] = lm.special("eos")[0]
-    return batches
-
-
-def as_run(lm: LanguageModel, ids: Array, states: Any) -> Run:
-    wanted = (count_states(lm), *ids.shape, lm.weights.embedding.shape[1])
-    try:
-        arrays = np.array([to_numpy(state) for state in states], np.float64)
-    except (TypeError, ValueError):
-        raise Unfit(f"it gave {excerpt(states)}, not a list of arrays of one shape") from None
-    if arrays.shape != wanted:
-        sides = ", the encoder's and then the decoder's" * lm.has_both_stacks
-        raise Unfit(
-            f"its hidden states have shape {arrays.shape}, not {wanted}: the embeddings and the "
-            f"result of each block{sides}"
-        )
-    return Run(ids, list(arrays))

@@ -1,19 +1,23 @@
 """Models of the mistakes that ports make. Each is a stage with one thing changed."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from refbn import nn
 from refbn.nn.activations import ACTIVATIONS
-from refbn.oracle.ports.stages import Embeddings, OneBlock, Stage
+from refbn.oracle.ports.misreadings import MISREADINGS, with_frequencies_in
+from refbn.oracle.ports.stages import Embeddings, Head, OneBlock, Stage, WholeModel
 
 EPSILONS = (1e-5, 1e-6, 1e-12, 1e-8, 1e-4, 1e-3)
 BASES = (1e3, 1e4, 5e4, 1e5, 5e5, 1e6)
 BLOCK_NORMS = ("attention_norm", "cross_norm", "feed_forward_norm")
 SPELLED = {"gelu": "the exact GELU", "gelu_tanh": "the tanh GELU"}
+PROJECTIONS = {
+    "attention": ("query", "key", "value", "out"),
+    "feed_forward": ("up", "gate", "down"),
+}
 
 
 class Mistake(NamedTuple):
@@ -23,61 +27,136 @@ class Mistake(NamedTuple):
 
 
 def subtle(stage: Stage) -> Iterator[Mistake]:
-    """Those that can be smaller than the worst that rounding may do."""
-    for epsilon in EPSILONS[:3]:
-        yield from _with_epsilon(stage, epsilon)
+    """Those that can be smaller than rounding. They are looked for even where a stage passes."""
+    if isinstance(stage, Embeddings | OneBlock):
+        for epsilon in EPSILONS[:3]:
+            yield from _with_epsilon(stage, epsilon)
     if isinstance(stage, OneBlock):
         yield from _with_activation(stage, *SPELLED)
+        if stage.settings.softcap:
+            yield Mistake("softcap", "scores without their softcap", _with(stage, softcap=None))
+        for step in (1, -1) if (window := stage.settings.window or 0) > 1 else ():
+            detail = f"a window of {window + step:,} tokens, where the model has {window:,}"
+            yield Mistake("sliding window", detail, _with(stage, window=window + step))
+    if isinstance(stage, Head) and stage.weights.logit_softcap:
+        uncapped = Head(replace(stage.weights, logit_softcap=None))
+        yield Mistake("softcap", "logits without their softcap", uncapped)
 
 
-def gross(stage: Stage) -> Iterator[Mistake]:
-    for epsilon in EPSILONS[3:]:
-        yield from _with_epsilon(stage, epsilon)
-    for epsilon in EPSILONS[:3] if isinstance(stage, OneBlock) else ():
-        for field in *BLOCK_NORMS, "norm":
-            yield from _with_epsilon(stage, epsilon, field)
-    yield from _in_a_block(stage) if isinstance(stage, OneBlock) else _in_the_embeddings(stage)
+def gross(stage: Stage, windows: list[int]) -> Iterator[Mistake]:
+    """The others. `windows` are those of all the model's blocks."""
+    if isinstance(stage, WholeModel):
+        yield from _in_every_part(stage, lambda part: (*subtle(part), *gross(part, windows)))
+    elif isinstance(stage, Head):
+        if (
+            output := stage.weights.output
+        ) and output.weight.shape == stage.weights.embedding.T.shape:
+            detail = "a head that is tied to the embeddings, where the model has one of its own"
+            yield Mistake("untied head", detail, Head(replace(stage.weights, output=None)))
+    else:
+        for epsilon in EPSILONS[3:]:
+            yield from _with_epsilon(stage, epsilon)
+        for name, detail, misreading in MISREADINGS:
+            yield Mistake(name, detail, replace(stage, misreading=misreading))
+        if isinstance(stage, OneBlock):
+            yield from (*_in_attention(stage, windows), *_in_rotary(stage), *_in_weights(stage))
+        else:
+            yield from _in_the_embeddings(stage)
 
 
-def with_gain(stage: OneBlock, gain: float) -> Mistake:
+def with_gain(stage: Stage, gain: float) -> Mistake:
     detail = f"attention scores that are {gain:.4g} times what they should be"
-    return Mistake("scale", detail, replace(stage, gain=gain))
+    if isinstance(stage, WholeModel):
+        stage = WholeModel([with_gain(part, gain).stage for part in stage.parts])
+    return Mistake(
+        "scale", detail, replace(stage, gain=gain) if isinstance(stage, OneBlock) else stage
+    )
 
 
-def _in_a_block(stage: OneBlock) -> Iterator[Mistake]:
+def _in_every_part(stage: WholeModel, mistakes: Callable[[Stage], Any]) -> Iterator[Mistake]:
+    """A port's blocks share their code, so each mistake is made wherever it can be."""
+    changed: dict[tuple[str, str], dict[int, Stage]] = defaultdict(dict)
+    for at, part in enumerate(stage.parts):
+        for name, detail, wrong in mistakes(part):
+            changed[name, detail][at] = wrong
+    for (name, detail), wrong in changed.items():
+        yield Mistake(
+            name, detail, WholeModel([wrong.get(*each) for each in enumerate(stage.parts)])
+        )
+
+
+def _in_attention(stage: OneBlock, windows: list[int]) -> Iterator[Mistake]:
     heads = stage.weights.blocks[0].attention
     width = heads.query.weight.shape[1] // heads.n_heads
-    yield from _with_activation(stage, *sorted(ACTIVATIONS.keys() - SPELLED.keys()))
-    for gain in width**0.5, width**-0.5, heads.n_heads**-0.5:
-        yield with_gain(stage, gain)
+    scale = stage.settings.scale or width**-0.5
+    for wrong in sorted({1, 1 / width, width**-0.5, (width * heads.n_heads) ** -0.5} - {scale}):
+        yield with_gain(stage, wrong / scale)
     detail = "attention without its causal mask" if stage.causal else "attention with a causal mask"
     yield Mistake("causal mask", detail, replace(stage, causal=not stage.causal))
-    if stage.weights.norm:
-        bare = replace(stage, weights=replace(stage.weights, norm=None))
-        yield Mistake("final norm", "the last block before the final norm", bare)
-    if 1 < (n_key_heads := heads.n_key_heads or heads.n_heads) < heads.n_heads:
-
-        def tiled(p: nn.Linear) -> nn.Linear:
-            return nn.map_arrays(lambda a: np.tile(a, heads.n_heads // n_key_heads), p)
-
-        wrong = replace(heads, key=tiled(heads.key), value=tiled(heads.value), n_key_heads=None)
+    if 1 < (heads.n_key_heads or heads.n_heads) < heads.n_heads:
         detail = "key heads that are tiled (0, 1, 0, 1), where they should repeat (0, 0, 1, 1)"
-        yield Mistake("grouping of heads", detail, _with_block(stage, attention=wrong))
-    if (rotary := stage.rotary) is None:
+        yield Mistake("grouping of heads", detail, replace(stage, tiles_heads=True))
+    if stage.settings.window:
+        yield Mistake("sliding window", "attention without its window", _with(stage, window=None))
+    for window in () if stage.settings.window else windows:
+        detail = f"a window of {window:,} tokens in a block that has none"
+        yield Mistake("sliding window", detail, _with(stage, window=window))
+
+
+def _in_rotary(stage: OneBlock) -> Iterator[Mistake]:
+    if (rotary := stage.settings.rotary) is None:
         return
-    other = replace(stage, rotary=replace(rotary, interleaved=not rotary.interleaved))
+    other = _with(stage, rotary=replace(rotary, interleaved=not rotary.interleaved))
     pairs = "(i, i + K/2)" if rotary.interleaved else "(2i, 2i + 1)"
     yield Mistake("rotary layout", f"rotary positions that turn the pairs {pairs}", other)
-    yield Mistake("no positions", "a block without rotary positions", replace(stage, rotary=None))
+    yield Mistake("no positions", "a block without rotary positions", _with(stage, rotary=None))
     for base in sorted(set(BASES) - {rotary.base}):
         detail = f"a rotary base of {base:,.0f}, where the model has {rotary.base:,.0f}"
-        yield Mistake("rotary base", detail, replace(stage, rotary=replace(rotary, base=base)))
+        yield Mistake("rotary base", detail, _with(stage, rotary=replace(rotary, base=base)))
     if rotary.slowdown:
-        plain = replace(stage, rotary=replace(rotary, slowdown=None))
+        plain = _with(stage, rotary=replace(rotary, slowdown=None))
         yield Mistake("rotary scaling", "rotary positions without rope_scaling", plain)
     for ahead in 1, -1:
         detail = f"queries whose positions are off by {ahead:+} against the keys'"
         yield Mistake("position offset", detail, replace(stage, queries_ahead=ahead))
+    heads = stage.weights.blocks[0].attention
+    for dtype in "bfloat16", "float16":
+        rounded = with_frequencies_in(dtype, rotary, heads.query.weight.shape[1] // heads.n_heads)
+        detail = f"rotary frequencies that are rounded to {dtype}, as a cast of the model does"
+        yield Mistake("rounded angles", detail, _with(stage, rotary=rounded))
+
+
+def _in_weights(stage: OneBlock) -> Iterator[Mistake]:
+    p = stage.weights.blocks[0]
+    yield from _with_activation(stage, *sorted(ACTIVATIONS.keys() - SPELLED.keys()))
+    for epsilon in EPSILONS[:3]:
+        for field in *BLOCK_NORMS, "norm":
+            yield from _with_epsilon(stage, epsilon, field)
+    if stage.weights.norm:
+        bare = replace(stage, weights=replace(stage.weights, norm=None))
+        yield Mistake("final norm", "the last block before the final norm", bare)
+    if isinstance(p.attention_norm, nn.RMSNorm):
+        offset, gains = (None, "gain") if p.attention_norm.offset else (1.0, "1 + gain")
+        wrong = replace(stage, weights=_with_norms(stage.weights, offset=offset))
+        yield Mistake(
+            "norm's gain", f"norms that multiply by {gains}, which is not this model's form", wrong
+        )
+    if p.attention.query_norm:
+        heads = replace(p.attention, query_norm=None, key_norm=None)
+        yield Mistake(
+            "q and k norms",
+            "attention without its norms on q and k",
+            _with_block(stage, attention=heads),
+        )
+        late = replace(_with_block(stage, attention=heads), late_norms=p.attention)
+        yield Mistake("q and k norms", "norms on q and k that come after the rotation", late)
+    for part, names in PROJECTIONS.items():
+        own = getattr(p, part)
+        biased = [name for name in names if getattr(getattr(own, name), "bias", None) is not None]
+        for left_out in [[name] for name in biased] + [biased] * (len(biased) > 1):
+            bare = replace(own, **{name: nn.Linear(getattr(own, name).weight) for name in left_out})
+            detail = f"{part.replace('_', '-')} without the bias of {' and '.join(left_out)}"
+            yield Mistake("missing bias", detail, _with_block(stage, **{part: bare}))
 
 
 def _in_the_embeddings(stage: Embeddings) -> Iterator[Mistake]:
@@ -110,7 +189,9 @@ def _with_activation(stage: OneBlock, *names: str) -> Iterator[Mistake]:
             yield Mistake(kind, detail, _with_block(stage, feed_forward=other))
 
 
-def _with_epsilon(stage: Stage, epsilon: float, only: str | None = None) -> Iterator[Mistake]:
+def _with_epsilon(
+    stage: Embeddings | OneBlock, epsilon: float, only: str | None = None
+) -> Iterator[Mistake]:
     """In every norm of the stage, or in one."""
     before: set[float] = set()
 
@@ -133,3 +214,18 @@ def _with_epsilon(stage: Stage, epsilon: float, only: str | None = None) -> Iter
 def _with_block(stage: OneBlock, **fields: Any) -> OneBlock:
     block = replace(stage.weights.blocks[0], **fields)
     return replace(stage, weights=replace(stage.weights, blocks=(block,)))
+
+
+def _with(stage: OneBlock, **settings: Any) -> OneBlock:
+    return replace(stage, settings=replace(stage.settings, **settings))
+
+
+def _with_norms(tree: Any, **fields: Any) -> Any:
+    """With these fields in every RMS norm, however deep it lies."""
+    if isinstance(tree, nn.RMSNorm):
+        return replace(tree, **fields)
+    if isinstance(tree, nn.Stack | nn.Block | nn.MultiHead | nn.FeedForward):
+        return replace(
+            tree, **{key: _with_norms(part, **fields) for key, part in vars(tree).items()}
+        )
+    return tuple(_with_norms(part, **fields) for part in tree) if isinstance(tree, tuple) else tree

@@ -1,0 +1,159 @@
+"""Find the known mistake that a port's errors look like, and put a failure into words."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from refbn.errors import InputError
+from refbn.oracle.engine.kind import Case
+from refbn.oracle.engine.outcome import CheckFailed
+from refbn.oracle.engine.precision import precision_of
+from refbn.oracle.ports import mistakes
+from refbn.oracle.ports.mistakes import Mistake
+from refbn.oracle.ports.rounding import Rounding, rounding_of
+from refbn.oracle.ports.stages import OneBlock, WholeModel
+from refbn.oracle.ports.trial import Slope, Trial, rms
+
+EXPLAINED = 0.6  # a mistake reproduces a gross error if at most this share of it is left
+# A mistake that is smaller than rounding shows as a slope near 1, far from 0 in standard errors.
+STANDARD_ERRORS, NEAR_ONE, LEAST_EFFECT = 8.0, 0.3, 0.02
+PROBE = 0.01  # the change of scale whose effect is measured
+QUANTISED = (
+    "If the port's weights are quantised, that alone fails it: save them, dequantised, as "
+    "safetensors beside config.json, and check the port against that folder."
+)
+
+
+class Finding(NamedTuple):
+    left: float  # the share of the error that the mistake does not explain
+    mistake: Mistake
+    slope: Slope
+
+
+def subtle_findings(trial: Trial) -> Iterator[Finding]:
+    """An error within the limit is still a fault if it has the very shape of a known mistake."""
+    for found in _tried(trial, mistakes.subtle(trial.stage)):
+        value, standard_error, effect = found.slope
+        is_clear = value > STANDARD_ERRORS * standard_error and effect > LEAST_EFFECT
+        if is_clear and abs(value - 1) < NEAR_ONE:
+            yield found
+    if isinstance(trial.stage, OneBlock):
+        value, standard_error, _ = trial.slope(
+            trial.errors_from(mistakes.with_gain(trial.stage, 1 + PROBE).stage)
+        )
+        allowed = max(1e-3, 1.5 * trial.rounding.precision.u)  # a port may round the scale itself
+        if allowed < abs(value) * PROBE < 0.5 and abs(value) > STANDARD_ERRORS * standard_error:
+            yield from _tried(trial, [mistakes.with_gain(trial.stage, 1 + value * PROBE)])
+
+
+def failure(trial: Trial, subtle: list[Finding], windows: list[int]) -> CheckFailed:
+    """`subtle` is what was found in all the batches. A gross error is studied in the cheapest."""
+    wrong = [i for i, share in enumerate(trial.shares(trial.errors)) if share > 1]
+    passed = len(trial.results) - len(wrong)
+    if wrong:
+        cheapest = min(wrong, key=lambda i: trial.results[i].given.batch.ids.size)
+        trial = Trial(trial.stage, [trial.results[cheapest]], trial.rounding)
+    if not np.isfinite(trial.got).all():
+        return failed(trial, "holds a number that is not finite", "", None)
+    candidates = [*mistakes.subtle(trial.stage), *_fitted_scale(trial)]
+    found = _tried(trial, [*mistakes.gross(trial.stage, windows), *candidates] if wrong else [])
+    explaining = [each for each in found if _explains(each)] if wrong else subtle
+    best = min(explaining, key=lambda each: round(each.left, 4), default=None)
+    size = rms(trial.got - trial.exact) / (rms(trial.exact) or 1)
+    fault = (
+        f"is off by {size:.2g} of its size, which is {rms(trial.errors):.3g} times the typical "
+        "error of rounding"
+    )
+    if best is None:
+        advice = f"No known mistake reproduces it. {_looser(trial) or QUANTISED * (not passed)}"
+    elif best.left < EXPLAINED:
+        advice = (
+            f"The port's numbers are those of {best.mistake.detail}: {best.left:.1%} of the error "
+            "is left."
+        )
+    else:
+        advice = (
+            f"Under the rounding, the port's numbers are those of {best.mistake.detail}: they show "
+            f"{best.slope.value:.2f} of its effect, with a standard error of "
+            f"{best.slope.standard_error:.2f}."
+        )
+    if best is not None and best.mistake.name == "rounded angles":
+        advice += f" {_looser(trial)}"
+    if wrong and passed:
+        advice += f" This stage passed on {passed} of the batches."
+    return failed(trial, fault, " ".join(advice.split()), best and best.mistake.name)
+
+
+def failed(trial: Trial, fault: str, advice: str, mistake: str | None) -> CheckFailed:
+    by_token = np.nan_to_num(np.sqrt(np.square(trial.errors).mean(axis=1)), nan=np.inf)
+    tokens = [(each.given, *at) for each in trial.results for at in np.argwhere(each.is_judged)]
+    given, row, place = tokens[by_token.argmax()]
+    where = "All before it passed. " * (not isinstance(trial.stage, WholeModel)) + (
+        f"It is worst at token {given.places[place]} of row {row}, counting from 0, in "
+        f"{given.batch}, where the error is {by_token.max():.3g} times the typical one."
+    )
+    return CheckFailed(
+        "model",
+        trial.rounding.precision.name,
+        f"the result of {trial.stage.name} {fault}",
+        "",
+        mistake,
+        advice,
+        "",
+        Case({"ids": given.batch.ids}, given.batch.given()),
+        where=where,
+        block=trial.stage.block,
+    )
+
+
+def _tried(trial: Trial, candidates: Iterable[Mistake]) -> Iterator[Finding]:
+    for mistake in candidates:
+        try:
+            with np.errstate(all="ignore"):
+                left = trial.errors_from(mistake.stage)
+        except InputError:  # such as an offset past the end of the table
+            continue
+        share = rms(left) / (rms(trial.errors) or 1)
+        if max(trial.shares(left)) <= 1:
+            yield Finding(share, mistake, trial.slope(left))
+
+
+def _explains(found: Finding) -> bool:
+    """It leaves little of the error, or else it brings a few wrong tokens within their limit."""
+    return found.left < EXPLAINED or abs(found.slope.value - 1) < NEAR_ONE
+
+
+def _fitted_scale(trial: Trial, rounds: int = 6) -> Iterator[Mistake]:
+    """The factor on the scores that best explains the errors, by the secant method."""
+    gain, errors, guess = 1.0, trial.errors, 1 + PROBE
+    for _ in range(rounds):
+        new = trial.errors_from(mistakes.with_gain(trial.stage, guess).stage)
+        if not (size := np.vdot(errors - new, errors - new)):
+            return
+        step = (guess - gain) * np.vdot(new, errors - new) / size
+        gain, errors, guess = guess, new, float(np.clip(guess + step, 1e-3, 1e3))
+        if abs(guess - gain) < 1e-6:
+            break
+    if abs(guess - 1) > 1e-3:
+        yield mistakes.with_gain(trial.stage, guess)
+
+
+def _looser(trial: Trial) -> str:
+    """Advice on the first looser setting under which the errors would be those of rounding."""
+    own = trial.rounding
+    looser: dict[str, Rounding] = {}
+    for name in "float32", "float16", "bfloat16":
+        if (precision := precision_of(name)).u > own.angles.u:
+            looser[f'computes its rotary angles in {name}, give angles="{name}"'] = replace(
+                own, angles=precision
+            )
+        if precision.u > own.precision.u:
+            mixed = f', and stream="{own.stream.name}" if it keeps the residual stream so'
+            looser[f'computes its blocks in {name}, give dtype="{name}"{mixed}'] = rounding_of(name)
+    for setting, rounding in looser.items():
+        other = Trial(trial.stage, trial.results, rounding)
+        if max(other.shares(other.errors)) <= 1:
+            return f"The errors are within what a looser setting allows. If the port {setting}."
+    return ""

@@ -14,21 +14,24 @@ from refbn.emulation.construction import Construction, construct
 from refbn.emulation.model import Model
 from refbn.emulation.tracing import Trace
 from refbn.errors import Diverged, InputError, InputNotice
-from refbn.learning.checkpoints import load_model, save_model
+from refbn.learning.any_table.model import AnyTableModel
 from refbn.learning.evaluation import Score, evaluate
-from refbn.learning.export import export_model
+from refbn.learning.kinds import export_model, load_model, save_model
 from refbn.learning.model import TrainedModel, match_table
 from refbn.learning.probes import probe
+from refbn.learning.public_episodes import Episode, episodes
 from refbn.learning.sweeps import Trial, sweep, sweep_table
 from refbn.learning.training import train
 from refbn.report.explain import ExplainReport
 
 __all__ = [
+    "AnyTableModel",
     "Construction",
     "Discovery",
     "Diverged",
     "EMFit",
     "Edge",
+    "Episode",
     "ExplainReport",
     "Graph",
     "InputError",
@@ -45,6 +48,7 @@ __all__ = [
     "construct",
     "discover",
     "emulate",
+    "episodes",
     "evaluate",
     "expected_counts",
     "explain",

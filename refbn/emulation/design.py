@@ -29,7 +29,8 @@ from refbn.randomness import Seed
 TOLERANCE = 1e-6  # on the sum of a distribution, as for the tables of a Network
 
 
-class Tokens(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Tokens:
     """All that the plain pass needs for one query, which is the last token."""
 
     prompt: Array  # (T, width)

@@ -31,10 +31,11 @@ MAX_WORK = 2 * 10**9  # that array, times the loops and the queries: a few minut
 
 def predict_plain(design: Design, rows: Rows, queries: Rows, target: str) -> Array:
     """The definition of a prediction: one whole prompt for each query.  -> (Q, states)"""
-    read_out = np.empty((len(queries), design.weights.read_out.weight.shape[1]))
+    answers = np.empty((len(queries), len(design.graph.states[target])))
     for i, query in enumerate(queries):
-        read_out[i] = design.tokens(rows, query[None], target).run(design.weights)
-    return design.answer(read_out, target)
+        tokens = design.tokens(rows, query[None], target)
+        answers[i] = design.answer(tokens.run(design.weights), target)
+    return answers
 
 
 def plain_pass(design: Design, rows: Rows) -> Pass:

@@ -75,8 +75,10 @@ def write_archive(path: Path, about: Mapping[str, Any], arrays: Mapping[str, Arr
         np.savez(file, **described)
 
 
-def read_archive(path: Path, kind: str | None) -> tuple[dict[str, Any], dict[str, Array]]:
-    """(about, arrays) of an archive that says that it is a `kind`; None takes any."""
+def read_archive(
+    path: Path, kind: str | None, *others: str
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """(about, arrays) of an archive of this kind, or of one of the others. None takes any."""
     data = read_bytes(path, MAX_ARRAY_BYTES)
     if not data.startswith(b"PK"):
         raise InputError(
@@ -93,7 +95,7 @@ def read_archive(path: Path, kind: str | None) -> tuple[dict[str, Any], dict[str
             with archive.open(member) as stream:
                 arrays[member.filename.removesuffix(".npy")] = _checked(stream, member.file_size)
     about = load_document(arrays.pop("about").tobytes().decode(errors="replace"))
-    if kind not in (None, about.get("kind")):
+    if kind not in (None, about.get("kind")) and about.get("kind") not in others:
         raise InputError(f"this is not a {kind}: it says that it is {excerpt(about.get('kind'))}")
     return about, arrays
 

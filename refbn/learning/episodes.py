@@ -11,11 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from refbn.bayes.graph import Graph
+from refbn.bayes.network import Network
 from refbn.bayes.rows import Rows, blank_rows, cell_index, configurations
 from refbn.bayes.sampling import draw
 from refbn.bayes.tables import Table
 from refbn.emulation.prompt import encode
 from refbn.emulation.transformer import Weights
+from refbn.errors import InputError, excerpt
 from refbn.learning.settings import Settings
 from refbn.nn.layer import Array, Mask
 
@@ -49,9 +51,13 @@ def draw_episodes(
     rng: np.random.Generator,
 ) -> Episodes:
     names = shown(graph, target)
-    tables = {}
+    tables, networks = {}, _from_function(graph, settings, batch, rng)
     for name in names:  # the target comes last, so its edges are the ones that remain
-        tables[name], edges = _draw_table(graph, settings, name, batch, rng)
+        if networks:
+            table = np.array([network.tables[name] for network in networks])
+        else:
+            table = settings.prior.draw((batch, *graph.shape(name)), rng)
+        tables[name], edges = _with_edges(table, settings, rng)
     if most_tokens(graph, target, 4 * n_rows + 1) <= 4 * n_rows:  # the joint is small beside N
         rows, copies = _count_rows(graph, tables, n_rows, rng)
     else:
@@ -63,11 +69,22 @@ def draw_episodes(
     return Episodes(target, rows, copies, queries, truth, edges)
 
 
-def _draw_table(
-    graph: Graph, settings: Settings, name: str, batch: int, rng: np.random.Generator
-) -> tuple[Table, Mask]:
+def _from_function(
+    graph: Graph, settings: Settings, batch: int, rng: np.random.Generator
+) -> list[Network]:
+    """A network for each episode, if the prior is a function."""
+    if not callable(draw_network := settings.table_prior):
+        return []
+    networks = [draw_network(graph, rng) for _ in range(batch)]
+    for network in networks:
+        if not isinstance(network, Network):
+            raise InputError(f"table_prior must return a Network, not {excerpt(network)}")
+    return [network.rearranged(graph, "the prior's network") for network in networks]
+
+
+def _with_edges(table: Table, settings: Settings, rng: np.random.Generator) -> tuple[Table, Mask]:
     """-> (B, parent configurations, states), (B, parents). Along a dropped edge, rows repeat."""
-    table = settings.prior.draw((batch, *graph.shape(name)), rng)
+    batch = len(table)
     edges = rng.random((batch, table.ndim - 2)) < settings.edge_probability
     for axis, kept in enumerate(edges.T, start=1):
         if not kept.all():

@@ -1,29 +1,45 @@
 """Score a model, counting and the Bayes limit on the same unseen episodes."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import rel_entr
 
 from refbn import nn
 from refbn.bayes.bdeu import ESS
 from refbn.bayes.fast_bdeu import count_sets
 from refbn.bayes.graph import Graph
+from refbn.bayes.rows import Rows
 from refbn.bayes.tables import as_distribution, total_variation
+from refbn.emulation.counting.design import Counting
 from refbn.emulation.counting.fast.merging import MAX_TOKENS, merged_forward
+from refbn.emulation.design import first_fault
 from refbn.emulation.model import Model
 from refbn.emulation.structure.closed_form import CHECKED_ROWS, ClosedForm, checked_closed_form
 from refbn.errors import InputError, require_count, require_type
 from refbn.learning.episodes import Episodes, draw_episodes, episode_prompt, most_tokens
 from refbn.learning.model import TrainedModel, notice_sizes, require_row_tokens
 from refbn.learning.posterior import matching_counts, posterior, same_real_parents, tally
-from refbn.learning.settings import Settings, overridden, require_trainable
+from refbn.learning.public_episodes import one_by_one
+from refbn.learning.settings import (
+    Settings,
+    TablePrior,
+    choose_settings,
+    given_prior,
+    overridden,
+    require_trainable,
+)
+from refbn.nn.arrays import as_array
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps
 from refbn.randomness import generator
 
+Predictor: TypeAlias = Callable[[Graph, Rows, Rows, str], ArrayLike]
 ROWS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 EPISODES = 10_000
 MAX_UNCERTAIN_PARENTS = 8  # the limit sums over every subset
@@ -45,48 +61,97 @@ class Score:
 
 
 def evaluate(
-    model: Model,
+    model: Model | Predictor,
     *,
+    graph: Graph | None = None,
     rows: Sequence[int] = ROWS,
     episodes: int = EPISODES,
     seed: int = 0,
-    table_prior: str | None = None,
+    table_prior: TablePrior | None = None,
     dirichlet: float | None = None,
     progress: Progress | None = None,
 ) -> list[Score]:
-    """Total variation from the truth, for the predictors that docs/training.md lists.
+    """Score a model by its total variation from the truth, beside counting and the Bayes limit.
 
-    Episodes are shared evenly among the targets. They are like those that the model was trained on,
-    unless `table_prior` or `dirichlet` names another prior; the limit is then that prior's.
+    Args:
+        model: A model, or any function `predict(graph, rows, queries, target)` that returns an
+            array of shape (queries, states).
+        graph: For a function, the graph of the episodes.
+        rows: The numbers of rows in the prompt at which to score it.
+        episodes: For each of those, shared evenly among the targets. The same seed and prior give
+            every model the same ones.
+        seed: Of the episodes, which no training step has seen.
+        table_prior: "mixture", "paper", or a function `draw(graph, rng)` that gives a `Network`. By
+            default it is the one that the model was trained on, or that `train` would choose. A
+            function has no known Bayes limit, so the scores then lack it.
+        dirichlet: Draw each row of each table from a Dirichlet of this concentration instead.
+        progress: Is called with (sizes done, sizes in all).
+
+    Returns:
+        A `Score` for each number of rows, under the names that docs/training.md lists.
     """
-    prior = {"table_prior": table_prior, "dirichlet": dirichlet}
-    given = {name: value for name, value in prior.items() if value is not None}
-    settings = Settings(**overridden(asdict(task_of(model)), given))
+    graph, task, answer = _scored(model, graph)
+    settings = Settings(**overridden(vars(task), given_prior(table_prior, dirichlet)))
     scores = []
     require_count("seed", seed)
-    require_scorable(model.graph, settings, sizes := context_sizes(rows))
+    require_scorable(graph, settings, sizes := context_sizes(rows))
     if isinstance(model, TrainedModel):
         notice_sizes(settings, sizes)
-    rival, checked_rows = _closed_form(model, settings, max(sizes, default=0), seed)
+    rival, checked_rows = _closed_form(graph, settings, max(sizes, default=0), seed)
     for n_rows in steps(sizes, progress):
-        batches = unseen(model, n_rows, episodes, seed, settings)
-        parts = [_distances(model, settings, each, rival) for each in batches]
+        batches = unseen(graph, settings, n_rows, episodes, seed)
+        parts = [_distances(graph, answer(each), settings, each, rival) for each in batches]
         found = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         score = summarise(n_rows, found)
-        # Both saw the same episodes, so their ratio is known far better than either of them.
-        ratio = score.means["model"] / (score.means["limit"] or math.inf)
-        spread = (found["model"] - ratio * found["limit"]) / (score.means["limit"] or math.inf)
-        score.means["ratio"] = ratio
-        score.errors["ratio"] = _standard_error(spread)
+        if "limit" in found:
+            # Both saw the same episodes, so their ratio is known far better than either of them.
+            limit = score.means["limit"] or math.inf
+            score.means["ratio"] = ratio = score.means["model"] / limit
+            score.errors["ratio"] = _standard_error(
+                (found["model"] - ratio * found["limit"]) / limit
+            )
         scores.append(replace(score, checked_rows=checked_rows))
     return scores
+
+
+def _scored(
+    model: Model | Predictor, graph: Graph | None
+) -> tuple[Graph, Settings, Callable[[Episodes], Array]]:
+    """(the graph, the task, what answers a batch of episodes)"""
+    if isinstance(model, Model):
+        if graph not in (None, model.graph):
+            raise InputError("this model has another graph; graph= is for a function")
+        if isinstance(model.design, Counting):  # then a whole batch is one forward pass
+            return model.graph, task_of(model), partial(predictions, model)
+        predict = model.predict
+        return _scored(lambda _, *asked: predict(*asked), model.graph)
+    if not callable(model) or not isinstance(graph, Graph):
+        raise InputError(
+            "expected a Model, or a function predict(graph, rows, queries, target) and its graph="
+        )
+    task = Settings(table_prior=choose_settings(graph).table_prior)
+    return graph, task, partial(_asked_one_by_one, model, graph)
+
+
+def _asked_one_by_one(predict: Predictor, graph: Graph, batch: Episodes) -> Array:
+    answers = []
+    for rows, queries, target, truth in one_by_one(graph, batch, generator(0)):
+        answer = as_array("the answer", predict(graph, rows, queries.copy(), target)).astype(float)
+        if answer.shape != truth.shape:
+            raise InputError(
+                f"the answer for {target!r} has shape {answer.shape}, not {truth.shape}"
+            )
+        if fault := first_fault(graph, queries, target, answer):
+            raise InputError(fault)
+        answers.append(answer)
+    return np.array(answers)
 
 
 def require_scorable(graph: Graph, settings: Settings, sizes: Sequence[int]) -> None:
     most_parents = max(map(len, graph.parents.values()))
     if settings.edge_probability < 1 and most_parents > MAX_UNCERTAIN_PARENTS:
         raise InputError(f"exact averaging takes at most {MAX_UNCERTAIN_PARENTS} possible parents")
-    if settings.prior.is_mixture and max(graph.sizes) > MAX_MIXED_STATES:
+    if settings.table_prior == "mixture" and max(graph.sizes) > MAX_MIXED_STATES:
         raise InputError(
             f"the mixture's limit takes at most {MAX_MIXED_STATES} states in a variable; give "
             "another prior, such as --dirichlet 0.5"
@@ -104,8 +169,8 @@ def task_of(model: Model) -> Settings:
     require_trainable(require_type(model, Model).graph)
     require_row_tokens(
         model,
-        "episodes are for a model whose tokens are its rows, and this one has others too; score it "
-        "with held_out, or compare emulate's tables with the truth",
+        "the probes are for a model whose tokens are its rows, and this one has others; score it "
+        "with evaluate or held_out",
     )
     return model.settings if isinstance(model, TrainedModel) else Settings()
 
@@ -118,13 +183,11 @@ def context_sizes(rows: Sequence[int]) -> list[int]:
 
 
 def unseen(
-    model: Model, n_rows: int, episodes: int, seed: int, task: Settings | None = None
+    graph: Graph, settings: Settings, n_rows: int, episodes: int, seed: int
 ) -> Iterator[Episodes]:
     """Batches with one query an episode, from random streams that no training step uses."""
     require_count("episodes", episodes, least=2)
     require_count("seed", seed)
-    graph = model.graph
-    settings = task or task_of(model)
     _require_few_rows(graph, n_rows)
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1, n_rows)))
     each = math.ceil(episodes / len(graph.names))
@@ -154,10 +217,9 @@ def _standard_error(values: Array) -> float:
 
 
 def _closed_form(
-    model: Model, settings: Settings, max_rows: int, seed: int
+    graph: Graph, settings: Settings, max_rows: int, seed: int
 ) -> tuple[ClosedForm, int] | tuple[None, None]:
     """That of the structure construction, if the graph is unknown and its parent sets are few."""
-    graph = model.graph
     most_parents = max(map(len, graph.parents.values()))
     is_small = count_sets(len(graph.names) - 1, most_parents) <= 2**MAX_UNCERTAIN_PARENTS
     if settings.edge_probability == 1 or not is_small:
@@ -169,27 +231,36 @@ def _closed_form(
 
 
 def _distances(
-    model: Model, settings: Settings, episodes: Episodes, construction: ClosedForm | None
+    graph: Graph,
+    own: Array,
+    settings: Settings,
+    episodes: Episodes,
+    construction: ClosedForm | None,
 ) -> dict[str, Array]:
-    graph = model.graph
     before = graph.earlier(episodes.target)
     on_parents = tally(graph, episodes, same_real_parents(graph, episodes))
     on_earlier = matching_counts(graph, episodes, before)
-    belief = posterior(graph, settings, episodes)
     answers = {
-        "model": predictions(model, episodes),
-        "limit": belief.median(),
+        "model": own,
         "mle": as_distribution(on_parents),
         "naive": as_distribution(on_earlier),
-        "posterior_mean": belief.mean(),
-        "naive_posterior_mean": posterior(graph, settings, episodes, given=before).mean(),
+        "add_half": as_distribution(on_parents + 0.5),
     }
+    if settings.has_known_prior:
+        belief = posterior(graph, settings, episodes)
+        answers["limit"], answers["posterior_mean"] = belief.median(), belief.mean()
+        answers["naive_posterior_mean"] = posterior(graph, settings, episodes, given=before).mean()
     if construction is not None:
         prompts = episodes.rows, episodes.copies, episodes.queries, episodes.target
         answers["construction"] = construction.choices(*prompts).weights.sum(axis=-2)
     found = {name: total_variation(p, episodes.truth)[:, 0] for name, p in answers.items()}
-    for name, of in {"kl": "model", "kl_limit": "posterior_mean"}.items():
-        found[name] = rel_entr(episodes.truth, answers[of].clip(1e-30)).sum(axis=-1)[:, 0]
+    for name, of in {
+        "kl": "model",
+        "kl_add_half": "add_half",
+        "kl_limit": "posterior_mean",
+    }.items():
+        if of in answers:
+            found[name] = rel_entr(episodes.truth, answers[of].clip(1e-30)).sum(axis=-1)[:, 0]
     # The paper's two baselines are the same counts, scored 1 where no row matches.
     found["paper_mle"] = np.where(on_parents[:, 0].any(axis=-1), found["mle"], 1)
     found["paper_naive"] = np.where(on_earlier[:, 0].any(axis=-1), found["naive"], 1)

@@ -21,8 +21,7 @@ OTHER_TOKENS = (
 )
 
 
-def export_model(model: Model, path: Path) -> None:
-    """Write an .npz with every number and convention that `predict` uses."""
+def write(model: Model, path: Path) -> None:
     require_row_tokens(model, OTHER_TOKENS)
     weights, graph = model.weights, model.graph
     if weights.reads_parents:
@@ -54,7 +53,7 @@ def _about_block(block: nn.Block, scale: float | None) -> dict[str, Any]:
         not block.norm_first
         or block.feed_forward.activation != "relu"
         or heads.n_key_heads not in (None, heads.n_heads)
-        or any(isinstance(norm, nn.LayerNorm) for norm in norms)
+        or any(norm and (isinstance(norm, nn.LayerNorm) or norm.offset) for norm in norms)
     ):
         raise InputError(
             "an export describes ReLU blocks with RMS norms before their sublayers, or none, and a "

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from refbn.bayes.counting import fit
-from refbn.bayes.rows import MISSING, Rows
+from refbn.bayes.counting import count
+from refbn.bayes.rows import MISSING, Rows, cell_index
 from refbn.emulation.model import Model
 from refbn.emulation.passes import best_pass
 from refbn.errors import InputError, require_count
+from refbn.learning.baselines import BASELINES
 from refbn.learning.evaluation import Score, context_sizes, summarise
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps
@@ -16,7 +17,7 @@ from refbn.progress import Progress, steps
 ROWS = (10, 20, 50, 100, 200, 500)
 SPLITS = 100
 HELD_OUT = 200  # rows in each split
-PRIORS = {"add_one": 1.0, "add_half": 0.5}
+GAINS = {name: "gain" if name == "add_one" else f"gain_{name}" for name in BASELINES}
 
 
 def score_held_out(
@@ -45,27 +46,28 @@ def score_held_out(
             f"hold some out and give {max(sizes):,} as context"
         )
 
-    def split(n_rows: int, number: int) -> list[Array]:
+    def split(n_rows: int, number: int) -> Array:
         rng = np.random.default_rng([seed, n_rows, number])
         chosen = rng.choice(complete, n_held_out, replace=False)
         others = np.setdiff1d(np.arange(len(data)), chosen)
         held_out = data[chosen]
         context = data[rng.choice(others, n_rows, replace=False)]
         predict = best_pass(design.prepare(context), context).predict
-        predicted = [
-            predict(held_out, name)[np.arange(n_held_out), held_out[:, column]]
-            for column, name in enumerate(graph.names)
-        ]
-        totals = [fit(graph, context, prior=a).log_likelihood(held_out) for a in PRIORS.values()]
-        return [
-            -total / held_out.size
-            for total in (np.log(np.maximum(predicted, 1e-300)).sum(), *totals)
-        ]
+        chances = []  # of each held-out cell, under the model and under each baseline
+        for name, states in zip(graph.names, held_out.T, strict=True):
+            counts = count(graph, context, name).reshape(-1, len(graph.states[name]))
+            asked = cell_index(graph, held_out, graph.parents[name])
+            own = predict(held_out, name)[np.arange(n_held_out), states]
+            chances.append([own, *(smooth(counts)[asked, states] for smooth in BASELINES.values())])
+        return np.asarray(-np.log(np.maximum(chances, 1e-300)).mean(axis=(0, 2)))
 
+    graph.require_tables_fit()
     work = [(n_rows, number) for number in range(splits) for n_rows in sizes]
-    losses = np.reshape([split(*each) for each in steps(work, progress)], (splits, len(sizes), 3))
+    losses = np.reshape(
+        [split(*each) for each in steps(work, progress)], (splits, len(sizes), 1 + len(BASELINES))
+    )
     scores = []
-    for n_rows, (own, add_one, add_half) in zip(sizes, losses.transpose(1, 2, 0), strict=True):
-        found = {"model": own, "add_one": add_one, "add_half": add_half, "gain": add_one - own}
-        scores.append(summarise(n_rows, found))
+    for n_rows, (own, *others) in zip(sizes, losses.transpose(1, 2, 0), strict=True):
+        found = {"model": own, **dict(zip(BASELINES, others, strict=True))}
+        scores.append(summarise(n_rows, found | {key: found[b] - own for b, key in GAINS.items()}))
     return scores

@@ -8,7 +8,7 @@ plain softmax the model would also have to learn a logarithm to three digits.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar, cast
+from typing import Self, TypeVar, cast
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from refbn.formats.source import Path
 from refbn.formats.tables.options import ReadOptions
 from refbn.formats.tables.rows import Data, read_rows
 from refbn.learning.episodes import shown
+from refbn.learning.learned import Learned
 from refbn.learning.settings import Settings
 from refbn.nn.layer import Array
 from refbn.progress import Progress
@@ -67,7 +68,8 @@ class Trained(Counting):
         if len(rows) > MAX_TOKENS and len(merge(rows)[0]) > MAX_TOKENS:
             raise InputError(f"a trained model takes at most {MAX_TOKENS:,} distinct rows")
         notice_sizes(self.settings, [len(rows)])
-        self._notice_implausible(rows[:, family], target)
+        if self.settings.has_known_prior:
+            self._notice_implausible(rows[:, family], target)
         return Reading(rows, queries, used)
 
     def _notice_implausible(self, family: Rows, target: str) -> None:
@@ -111,7 +113,9 @@ class Trained(Counting):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TrainedModel(Model):
+class TrainedModel(Learned):
+    """A model that was trained for one graph. `train` and `load_model` give one."""
+
     settings: Settings
     losses: Array  # on the batch of each step so far
     earlier_steps: int = field(default=0, kw_only=True)  # of the runs that this one started from
@@ -121,7 +125,11 @@ class TrainedModel(Model):
     def design(self) -> Design:
         return Trained(self.graph, self.weights, settings=self.settings)
 
-    def with_graph(self, graph: Graph) -> "TrainedModel":
+    @property
+    def trained_graph(self) -> Graph:
+        return self.graph
+
+    def with_graph(self, graph: Graph) -> Self:
         """The same model, under the state names of another declaration of its graph.
 
         The prior treats all states alike, so their names and order mean nothing to the weights.
@@ -187,19 +195,19 @@ def match_table(
     `encoding`, `rename`, `header` and `unknown` are as for load_rows.
     """
     options = ReadOptions(encoding, rename, header=header, unknown=unknown)
-    if not isinstance(require_type(model, Model), TrainedModel):
+    if not isinstance(require_type(model, Model), Learned):
         if network is not None or states_from_data:
             raise InputError("only a trained model takes other states; construct one for them")
         return model, read_rows(model.graph, data, options)
     examples = read_examples(network, data, states_from_data, options, model.graph)
-    matched, examples = match_examples(cast(TrainedModel, model), examples)
+    matched, examples = match_examples(cast(Learned, model), examples)
     return cast(AnyModel, matched), examples.rows
 
 
-def match_examples(model: TrainedModel, given: Examples) -> tuple[TrainedModel, Examples]:
+def match_examples(model: Learned, given: Examples) -> tuple[Learned, Examples]:
     """A trained model under the examples' state names, and the examples in its column order."""
     model = model.with_graph(given.graph)
-    graph = Graph(model.graph.states, given.graph.parents)
+    graph = Graph(model.graph.states, given.graph.parents, ranges=model.graph.ranges)
     rows = given.rows[:, [given.graph.column(name) for name in graph.names]]
     truth = None if given.truth is None else Network(graph, given.truth.tables)
     return model, replace(given, graph=graph, rows=rows, truth=truth)

@@ -22,13 +22,13 @@ from refbn.nn.layer import Array
 
 def probe(model: Model, *, rows: int = 100, episodes: int = 2000, seed: int = 0) -> Score:
     """Means and standard errors, under the names that docs/training.md explains."""
-    task_of(model)
+    task = task_of(model)
     require_count("rows", rows)
     if not rows:
         raise InputError("the probes need at least one row")
     found = defaultdict(list)
     ablated = dict(_ablations(model))
-    for batch in unseen(model, rows, episodes, seed):
+    for batch in unseen(model.graph, task, rows, episodes, seed):
         for name, values in (*_attention(model, batch), *_changes(model, batch)):
             found[name].append(values)
         for name, each in {"distance": model, **ablated}.items():

@@ -1,17 +1,22 @@
 """Everything, besides the graph, that decides the weights of a trained model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, asdict, dataclass, fields
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from refbn.bayes.builtin import GRAPHS
 from refbn.bayes.graph import Graph
+from refbn.bayes.network import Network
 from refbn.bayes.priors import Prior
 from refbn.errors import InputError, listing, require_count, require_known, require_number
 from refbn.formats.networks.bare_graphs import binary_graph, parse_model_string
 from refbn.training.recipe import OPTIMISERS
 
+TablePrior: TypeAlias = str | Callable[[Graph, np.random.Generator], Network]
+FUNCTION = "function"  # all that a checkpoint keeps of a prior that is one
 CHOICES = {
     "loss": ("tv", "cross-entropy"),
     "optimiser": OPTIMISERS,
@@ -61,7 +66,7 @@ class Settings:
     seed: int = 0
     # A checkpoint may leave these out, so their defaults can never change.
     _: KW_ONLY
-    table_prior: str = "paper"
+    table_prior: TablePrior = "paper"
     min_rows: int = 0
     hidden: int | None = None  # units in a feed-forward; None is the width
     optimiser: str = "muon"
@@ -82,10 +87,13 @@ class Settings:
         if not isinstance(self.norm, bool):
             raise InputError(f"norm must be True or False, not {self.norm!r}")
         for name, choices in CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
+            if (value := getattr(self, name)) not in choices and (
+                name != "table_prior" or self.has_known_prior
+            ):
                 raise InputError(f"the {name} must be one of {listing(choices)}, not {value!r}")
-        if self.dirichlet is not None and self.table_prior == "mixture":
-            raise InputError("dirichlet is a prior of its own, so it does not go with the mixture")
+        if self.dirichlet is not None and self.table_prior not in ("paper", "dirichlet"):
+            other = "the mixture" if self.has_known_prior else "a function"
+            raise InputError(f"dirichlet is a prior of its own, so it does not go with {other}")
         if self.dirichlet is not None:
             object.__setattr__(self, "table_prior", "dirichlet")
         elif self.table_prior == "dirichlet":
@@ -96,7 +104,17 @@ class Settings:
             raise InputError(f"{self.heads} heads do not divide the width {self.width}")
 
     @property
+    def has_known_prior(self) -> bool:
+        """Nothing is known of a function but its draws."""
+        return not (callable(self.table_prior) or self.table_prior == FUNCTION)
+
+    @property
     def prior(self) -> Prior:
+        if not self.has_known_prior:
+            raise InputError(
+                "this model's prior was a function, which a checkpoint does not hold; give it "
+                "again, or another prior, as table_prior or --table-prior"
+            )
         return Prior(self.dirichlet, self.table_prior == "mixture")
 
     @property
@@ -106,7 +124,8 @@ class Settings:
     def stored(self) -> dict[str, Any]:
         """Those that a checkpoint must hold, and the others where they say something."""
         implied = asdict(Settings(**{name: getattr(self, name) for name in REQUIRED}))
-        return {n: v for n, v in asdict(self).items() if n in REQUIRED or v != implied[n]}
+        own = vars(self) | ({} if self.has_known_prior else {"table_prior": FUNCTION})
+        return {n: v for n, v in own.items() if n in REQUIRED or v != implied[n]}
 
 
 NAMES = [each.name for each in fields(Settings)]
@@ -141,11 +160,16 @@ def choose_settings(graph: Graph, /, **given: Any) -> Settings:
     unknown = UNKNOWN_GRAPH if given.get("edge_probability", 1) != 1 else {}
     is_papers = given.get("dirichlet") is not None or _is_the_papers(graph)
     prior = given.get("table_prior", "paper" if is_papers else "mixture")
-    mixture = MIXTURE if prior == "mixture" else {}
+    mixture = MIXTURE if prior == "mixture" or callable(prior) else {}
     if mixture and not (large or unknown or given.keys() & MIXTURE_SHAPE.keys()):
         mixture = mixture | MIXTURE_SHAPE
     chosen: dict[str, Any] = {"table_prior": prior, **mixture, **large, **unknown, **given}
     return Settings(**chosen)
+
+
+def given_prior(table_prior: TablePrior | None, dirichlet: float | None) -> dict[str, Any]:
+    both = {"table_prior": table_prior, "dirichlet": dirichlet}
+    return {name: value for name, value in both.items() if value is not None}
 
 
 def overridden(old: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,10 @@ from refbn.nn.layer import Array
 from refbn.nn.tree import dense, outline
 
 Start: TypeAlias = Model | Weights | Mapping[str, Any] | Path | None
-OTHER_TOKENS = 'of the constructions, only kind="general" and kind="paper" can start a run'
+OTHER_TOKENS = (
+    "a run starts from a model for one graph, "
+    'or from the construction kind="general" or kind="paper"'
+)
 READ_OUT_GAIN = 50.0  # softplus(50 p) / 50 is within 0.014 of p, and within 2e-4 from p = 0.1 on
 
 

@@ -14,15 +14,15 @@ import numpy as np
 
 from refbn import nn
 from refbn.bayes.graph import Graph
-from refbn.bayes.priors import Prior
 from refbn.emulation.counting.fast.merging import merged_forward
 from refbn.emulation.editing import fingerprint
 from refbn.emulation.model import Model
 from refbn.emulation.transformer import Weights
-from refbn.errors import InputError, notify, require_type
+from refbn.errors import InputError, listing, notify, require_type
 from refbn.formats.source import Path
-from refbn.learning.checkpoints import KIND, about_model, load_model, read_model
+from refbn.learning.checkpoints import KIND, about_model, read_model
 from refbn.learning.episodes import Episodes, draw_episodes, episode_prompt, most_tokens
+from refbn.learning.kinds import TRAINERS, open_model
 from refbn.learning.model import TrainedModel, initial_weights
 from refbn.learning.settings import Settings, choose_settings, overridden
 from refbn.learning.starting import Start, implied_settings, starting_weights
@@ -30,7 +30,7 @@ from refbn.nn.layer import Array, Output, identity
 from refbn.progress import Progress
 from refbn.training import Recipe, keep_freed_memory, minimise
 from refbn.training.checkpoints import is_resumable
-from refbn.training.runs import working_file
+from refbn.training.runs import file_to_resume, working_file
 
 REPLAYED = 20
 FULL_BATCH_TOKENS = 32  # above this many in a context, a batch has fewer episodes
@@ -40,22 +40,41 @@ MAX_WEIGHT = 1e3  # with norms and a bounded loss, nothing else shows that the w
 def train(
     graph: Graph,
     *,
+    kind: str | None = None,
     start: Start = None,
     checkpoint: Path | None = None,
     resume: bool = False,
     progress: Progress | None = None,
     **given: Any,
-) -> TrainedModel:
+) -> Any:
     """Learn to predict each variable of any network on this graph from the rows in the prompt.
 
-    The other keywords are the settings in docs/training.md. `start` is a model, a checkpoint, or
-    weights. With a checkpoint, the run is saved as it goes, and the same call picks it up again
-    after a stop. With `resume`, the checkpoint must exist and supplies the settings. A finished one
-    is returned as it is, or extended if `steps` is more than it has had in all.
+    Args:
+        graph: The variables and edges of the networks that it is trained on.
+        kind: "any-table" trains the model that serves every graph, and returns it for this one.
+        start: A model, a checkpoint or weights to begin from.
+        checkpoint: The run is saved here as it goes, and the same call picks it up after a stop.
+        resume: The checkpoint must exist, and supplies the settings. A finished one is returned as
+            it is, or extended if `steps` is more than it has had in all.
+        progress: Is called with (steps done, steps in all).
+        given: The settings in docs/training.md, such as `steps` and `width`. `table_prior` may be
+            a function `draw(graph, rng)` that gives a `Network`.
+
+    Returns:
+        A `TrainedModel`, or an `AnyTableModel`.
+
+    Raises:
+        Diverged: The loss or the weights ran away.
     """
     require_type(graph, Graph)
     if resume and checkpoint is None:
         raise InputError("resume needs the checkpoint to go on from")
+    if kind is not None:
+        if not isinstance(kind, str) or kind not in TRAINERS or start is not None:
+            raise InputError(
+                f"kind must be {listing(TRAINERS)} or None, and the former takes no start"
+            )
+        return TRAINERS[kind](graph, checkpoint, resume, progress, **given)
     if resume and checkpoint is not None:
         model, is_finished = _to_resume(graph, checkpoint, given)
         return model if is_finished else _run(model, checkpoint, progress)
@@ -66,7 +85,7 @@ def train(
 
 def _beginning(graph: Graph, start: Start, given: dict[str, Any]) -> TrainedModel:
     """The model before its first step."""
-    start = load_model(start) if isinstance(start, str | os.PathLike) else start
+    start = open_model(start) if isinstance(start, str | os.PathLike) else start
     earlier = getattr(start, "earlier_steps", 0) + len(getattr(start, "losses", ()))
     implied = implied_settings(start) if isinstance(start, Model) else {}
     settings = choose_settings(graph, **overridden(implied, given))
@@ -79,8 +98,7 @@ def _beginning(graph: Graph, start: Start, given: dict[str, Any]) -> TrainedMode
 
 def _to_resume(graph: Graph, checkpoint: Path, given: dict[str, Any]) -> tuple[TrainedModel, bool]:
     """(the model to go on from, whether there is nothing left to do)"""
-    working = working_file(checkpoint, KIND)
-    model, stored = read_model(working if os.path.exists(working) else checkpoint)
+    model, stored = read_model(file_to_resume(checkpoint, KIND))
     own, done = model.settings, model.earlier_steps + len(model.losses)
     if given.get("steps") == model.earlier_steps + own.steps:
         given = given | {"steps": own.steps}
@@ -89,7 +107,7 @@ def _to_resume(graph: Graph, checkpoint: Path, given: dict[str, Any]) -> tuple[T
         return replace(model, graph=graph, settings=settings), False
     if model.graph == graph and settings.steps > max(done, own.steps):
         return _beginning(graph, model, given | {"steps": settings.steps - done}), False
-    if (model.graph, own) != (graph, settings):
+    if (model.graph, own.stored()) != (graph, settings.stored()):
         raise InputError(
             f"{checkpoint} is finished, and has another graph or other settings; more than its "
             f"{done:,} steps would extend it"
@@ -110,7 +128,7 @@ def _as_stored(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
                     "replace; to extend it instead, give --resume and more --steps"
                 )
         return given
-    is_papers = read_model(working)[0].settings.prior == Prior()
+    is_papers = read_model(working)[0].settings.table_prior == "paper"
     return overridden({"table_prior": "paper"}, given) if is_papers else given
 
 

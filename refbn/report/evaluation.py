@@ -7,7 +7,9 @@ import numpy as np
 
 from refbn.formats.source import Path
 from refbn.learning.evaluation import Score
-from refbn.learning.model import TrainedModel
+from refbn.learning.held_out import GAINS
+from refbn.learning.learned import Learned
+from refbn.learning.settings import Settings, choose_settings
 from refbn.report.plots import log_scale, panels
 from refbn.report.text import columns, paragraph
 
@@ -15,7 +17,13 @@ DISTANCES = {"model": "model", "limit": "Bayes limit", "mle": "MLE", "naive": "a
 AVERAGING = {"posterior_mean": "averaging", "naive_posterior_mean": "smoothed all earlier"}
 CONSTRUCTION = {"construction": "closed form"}
 PAPER = {"paper_mle": "paper's MLE", "paper_naive": "paper's naive"}
-LOG_LOSSES = {"model": "model", "add_one": "add-one", "add_half": "add-half"}
+LOG_LOSSES = {
+    "model": "model",
+    "add_one": "add-one",
+    "add_half": "add-half",
+    "bdeu": "BDeu",
+    "hierarchical": "hierarchical",
+}
 
 
 def as_json(score: Score) -> dict[str, Any]:
@@ -25,20 +33,21 @@ def as_json(score: Score) -> dict[str, Any]:
 
 
 def describe(
-    model: TrainedModel,
+    model: Learned,
     scores: Sequence[Score],
     episodes: int,
     table_prior: str | None = None,
     dirichlet: float | None = None,
 ) -> str:
-    unknown = model.settings.edge_probability < 1
-    own = _prior(model.settings.table_prior, model.settings.dirichlet)
+    task = _task(model)
+    unknown, own = task.edge_probability < 1, _prior(task.table_prior, task.dirichlet)
     used = own if table_prior is None and dirichlet is None else _prior(table_prior, dirichlet)
+    trained_on = own if model.trained_graph else "a prior of its own"
     about_prior = f"The episodes' tables come from {used}, " + (
         "as in training. On networks that it seldom draws, the model may be far worse: see "
         "`refbn emulate NETWORK --model`. "
-        if used == own
-        else f"but the model was trained on {own}. "
+        if used == trained_on
+        else f"but the model was trained on {trained_on}. "
     )
     about_prior += (
         "The Kullback-Leibler divergence from the truth also feels errors in rare events. Its "
@@ -78,9 +87,13 @@ def describe_held_out(scores: Sequence[Score], splits: int, origin: str) -> str:
     opening = (
         f"Log-loss in nats for each held-out cell of {origin}, over {splits:,} random splits, with "
         "the standard error of the last digits in brackets. Lower is better. Add-one and add-half "
-        "count the rows with the same parents, with that pseudo-count."
+        "count the rows with the same parents, with that pseudo-count. BDeu's prior shares one row "
+        "among all the cells of a table. The hierarchical Dirichlet learns a base and a strength "
+        "for each table."
     )
-    return _join(paragraph(opening), _table(scores, {**LOG_LOSSES, "gain": "add-one - model"}))
+    gains = {key: LOG_LOSSES[name] for name, key in GAINS.items()}
+    about_gains = "The model's gain on each, which is that one's log-loss minus the model's:"
+    return _join(paragraph(opening), _table(scores, LOG_LOSSES), about_gains, _table(scores, gains))
 
 
 def describe_probes(score: Score) -> str:
@@ -94,7 +107,7 @@ def describe_probes(score: Score) -> str:
     return _join(paragraph(opening), columns(["probe", "mean"], lines))
 
 
-def plot(path: Path, model: TrainedModel, scores: Sequence[Score], name: str) -> None:
+def plot(path: Path, model: Learned, scores: Sequence[Score], name: str) -> None:
     scores = sorted((score for score in scores if score.rows), key=lambda score: score.rows)
     real = any("gain" in score.means for score in scores)
     shown = LOG_LOSSES if real else DISTANCES | _rivals(model, scores)
@@ -107,10 +120,12 @@ def plot(path: Path, model: TrainedModel, scores: Sequence[Score], name: str) ->
             _curve(left, scores, key, label=label, **style.get(key, {}))
         left.legend()
         left.set_ylabel("log-loss, nats" if real else "total variation from the truth")
-        _curve(right, scores, "gain" if real else "ratio", marker="o")
+        for name, key in GAINS.items() if real else [("model", "ratio")]:
+            _curve(right, scores, key, marker="o", color=f"C{list(shown).index(name)}")
         right.axhline(0 if real else 1, color="k", ls="--", lw=1)
         right.set_ylabel(
-            ("add-one - model" if real else "model / Bayes limit") + ", ± 2 standard errors"
+            ("the model's gain on each" if real else "model / Bayes limit")
+            + ", ± 2 standard errors"
         )
         for axes in (left, right) if scores else ():
             axes.set_xlabel("rows")
@@ -119,15 +134,19 @@ def plot(path: Path, model: TrainedModel, scores: Sequence[Score], name: str) ->
             log_scale(left.yaxis)
 
 
-def _prior(name: str | None, dirichlet: float | None) -> str:
+def _task(model: Learned) -> Settings:
+    return model.settings if model.trained_graph else choose_settings(model.graph)
+
+
+def _prior(name: object, dirichlet: float | None) -> str:
     if dirichlet is not None:
         return f"Dirichlet({dirichlet:g})"
-    return "the mixture" if name == "mixture" else "the paper's prior"
+    return {"mixture": "the mixture", "paper": "the paper's prior"}.get(str(name), "a function")
 
 
-def _rivals(model: TrainedModel, scores: Sequence[Score]) -> dict[str, str]:
+def _rivals(model: Learned, scores: Sequence[Score]) -> dict[str, str]:
     """Those that only an unknown graph has."""
-    if model.settings.edge_probability == 1:
+    if _task(model).edge_probability == 1:
         return {}
     return AVERAGING | (CONSTRUCTION if any("construction" in s.means for s in scores) else {})
 

@@ -14,6 +14,7 @@ from refbn.studies import (
     long_range,
     long_sequences,
     markov_attention,
+    paper,
     sample_size,
     scaling,
 )
@@ -22,6 +23,7 @@ from refbn.studies.markov import MarkovChain
 from refbn.training import keep_freed_memory
 
 STUDIES = {
+    "paper": paper,
     "markov-attention": markov_attention,
     "k-gram": k_gram,
     "local-minimum": local_minimum,

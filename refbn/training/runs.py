@@ -150,6 +150,11 @@ def working_file(path: Path, kind: str) -> str:
     return _find_run(path, kind)[0]
 
 
+def file_to_resume(path: Path, kind: str) -> Path:
+    """The unfinished run if there is one, and else the path itself."""
+    return working if os.path.exists(working := working_file(path, kind)) else path
+
+
 def _find_run(path: Path, kind: str) -> tuple[str, Archive | None]:
     """(the working file, the unfinished run that it holds)"""
     path = _as_path(path)

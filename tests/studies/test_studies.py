@@ -9,6 +9,7 @@ from refbn.report import study as report
 from refbn.studies import STUDIES, Check, study
 
 REDUCED = {
+    "paper": {"episodes": 2000, "rows": (5, 50)},
     "markov-attention": {"n_steps": 600, "runs": 1000, "length": 1000},
     "k-gram": {"prompts": 4},
     "local-minimum": {"runs": 1, "n_steps": 700},

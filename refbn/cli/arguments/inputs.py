@@ -13,7 +13,6 @@ from refbn.bayes.rows import hide
 from refbn.cli.arguments.options import DEFAULT_CONSTRUCTION, HIDDEN_FOR_EM
 from refbn.cli.arguments.pairs import parse_bins, parse_latent, parse_renaming
 from refbn.emulation.construction import CONSTRUCTIONS, Construction, construct
-from refbn.emulation.model import Model
 from refbn.emulation.proof import EPSILON
 from refbn.errors import InputError, located
 from refbn.formats.examples import Examples, read_examples, sample_examples
@@ -21,8 +20,8 @@ from refbn.formats.networks.files import resolve
 from refbn.formats.source import label, short_label
 from refbn.formats.tables.columns.wishes import Wishes
 from refbn.formats.tables.options import ReadOptions
-from refbn.learning.checkpoints import load_model
-from refbn.learning.model import match_examples
+from refbn.learning.kinds import open_model
+from refbn.learning.learned import Learned
 from refbn.randomness import generator
 
 CONSTRUCTION_FLAGS = {
@@ -116,21 +115,16 @@ def construction(arguments: Namespace, graph: Graph, **settings: Any) -> Constru
     return construct(graph, kind=kind, prior=arguments.prior, **settings)
 
 
-def model_and_examples(
-    arguments: Namespace, rng: np.random.Generator, **settings: Any
-) -> tuple[Model, Examples]:
-    """The construction for NETWORK with these settings, or --model; and the rows of its prompt."""
+def trained_model(arguments: Namespace) -> Learned | None:
     if arguments.model is None:
-        examples = load_examples(arguments, rng)
-        return construction(arguments, examples.graph, **settings), examples
+        return None
     for flag, default in CONSTRUCTION_FLAGS.items():
         if getattr(arguments, flag, default) != default:
             raise InputError(
                 f"--{flag.replace('_', '-')} is a setting of a construction, and --model has its "
                 "weights already"
             )
-    model = load_model(arguments.model)
-    return match_examples(model, load_examples(arguments, rng, model.graph))
+    return open_model(arguments.model)
 
 
 def origin(arguments: Namespace) -> str:

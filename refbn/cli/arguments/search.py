@@ -6,11 +6,13 @@ from typing import Any
 from refbn.api.bare_tables import discover_with
 from refbn.bayes.bdeu import ESS, MAX_PARENTS
 from refbn.cli.arguments import inputs, options
-from refbn.cli.terminal import progress_line
+from refbn.cli.terminal import progress_line, tell
 from refbn.discovery.network import Discovery
 from refbn.discovery.search import SCORERS, Scoring
 from refbn.errors import InputError
 from refbn.formats.tables.dataset import Dataset
+from refbn.markup import plural
+from refbn.report.discovery import about_scores
 
 FLAGS = ("ignore", "keep", "order", "required", "forbidden", "scores", "max_parents", "ess")
 _COLUMNS: dict[str, Any] = {"metavar": "COLUMN", "nargs": "+", "action": "extend"}
@@ -35,6 +37,8 @@ def add_search(parser: ArgumentParser) -> None:
 
 
 def discover(arguments: Namespace, prior: float | None = None) -> tuple[Discovery, Dataset]:
+    """A command that lacks some of the flags of the search gets their defaults."""
+    arguments = Namespace(**{**dict.fromkeys((*FLAGS, "missing")), **vars(arguments)})
     scoring = Scoring(
         MAX_PARENTS if arguments.max_parents is None else arguments.max_parents,
         ESS if arguments.ess is None else arguments.ess,
@@ -47,10 +51,19 @@ def discover(arguments: Namespace, prior: float | None = None) -> tuple[Discover
         return discover_with(*table, scoring, known, rule, prior, arguments.seed, progress)
 
 
+def discover_briefly(arguments: Namespace) -> tuple[Discovery, Dataset]:
+    found, table = discover(arguments)
+    edges, variables = plural(len(found.edges), "edge"), plural(len(found.graph.names), "variable")
+    tell(f"found a graph of {edges} among {variables}; `refbn discover` reports on it")
+    if about := about_scores(found):
+        tell(about)
+    return found, table
+
+
 def require_unused(arguments: Namespace) -> None:
-    for name in FLAGS:
+    for name in FLAGS if hasattr(arguments, "scores") else ():
         if getattr(arguments, name) is not None:
             raise InputError(
                 f"--{name.replace('_', '-')} is for finding a graph, so it does not go with a "
-                "NETWORK or --model"
+                "NETWORK, or a --model that was trained for one"
             )

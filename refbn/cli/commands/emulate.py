@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from refbn import api
 from refbn.bayes.em import UNCHOSEN
-from refbn.cli.arguments import inputs, options
+from refbn.cli.arguments import inputs, options, prompts
 from refbn.cli.terminal import print_json, progress_line
 from refbn.emulation.passes import compare
 from refbn.emulation.proof import EPSILON
@@ -22,7 +22,7 @@ DEFAULT = _Default("asia")
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(has_verdict=True)
-    options.add_network(parser, default="asia, or the graph of --model")
+    options.add_network(parser, default="asia; with --model, its graph, or one found in --data")
     parser.set_defaults(network=DEFAULT)
     options.add_prompt(parser, ("-n", "--rows"))
     options.add_construction(parser)
@@ -43,7 +43,7 @@ def run(arguments: Namespace) -> int:
     settings, rng = inputs.em_settings(arguments), generator(arguments.seed)
     if arguments.network is DEFAULT and arguments.model is not None:
         arguments.network = None
-    model, examples = inputs.model_and_examples(arguments, rng, epsilon=arguments.epsilon)
+    model, examples = prompts.model_and_examples(arguments, rng, epsilon=arguments.epsilon)
     design = model.design.prepare(examples.rows, arguments.seed, **settings)
     with progress_line("step") as progress:
         result = compare(design, examples.rows, examples.truth, arguments.plain, progress)

@@ -4,14 +4,17 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from refbn import api
-from refbn.cli.arguments import inputs, options, training
-from refbn.cli.terminal import print_json, progress_line
+from refbn.bayes.rows import Rows
+from refbn.cli.arguments import inputs, options, search, training
+from refbn.cli.terminal import print_json, progress_line, tell
 from refbn.errors import InputError
+from refbn.formats.examples import read_examples
 from refbn.formats.source import short_label
-from refbn.learning.checkpoints import BUILT_IN, load_model
 from refbn.learning.evaluation import EPISODES, ROWS, evaluate
 from refbn.learning.held_out import SPLITS
-from refbn.learning.model import match_table
+from refbn.learning.kinds import BUILT_IN, open_model
+from refbn.learning.learned import Learned
+from refbn.learning.model import match_examples
 from refbn.learning.probes import probe
 from refbn.learning.settings import PRIOR
 from refbn.report import evaluation as report
@@ -21,6 +24,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_input(
         parser, "model", metavar="MODEL", help=f"{', '.join(BUILT_IN)}, or a checkpoint"
     )
+    about = "for a model that serves every graph: the one to score it on (default: one that is "
+    about += "found in --data)"
+    options.add_input(parser, "--graph", metavar="NETWORK", help=about)
     training.add_sizes(parser)
     about = f"for each size (default: {EPISODES:,}); with --data, random splits ({SPLITS})"
     parser.add_argument("--episodes", metavar="N", type=options.whole_number, help=about)
@@ -34,6 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     prior.add_argument("--table-prior", choices=("mixture", "paper"), help=about)
     prior.add_argument("--dirichlet", metavar="X", type=float, help="or from Dirichlet(X)")
     options.add_encoding(parser)
+    options.add_bins(parser)
     options.add_unknown(parser)
     options.add_headings(parser)
     options.add_plot(parser)
@@ -42,23 +49,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    how = inputs.read_options(arguments)
-    model, seed, table = load_model(arguments.model), arguments.seed, arguments.data
+    model, seed, table = open_model(arguments.model), arguments.seed, arguments.data
     rows, prior = training.sizes(arguments), {name: getattr(arguments, name) for name in PRIOR}
     if (table or arguments.probes) and any(value is not None for value in prior.values()):
         raise InputError("another prior is for episodes, and does not go with --data or --probes")
     count = (SPLITS if table else EPISODES) if arguments.episodes is None else arguments.episodes
+    model, data = _matched(model, arguments)
     with progress_line("part") as progress:
-        if table:
-            matched = match_table(
-                model,
-                table,
-                encoding=how.encoding,
-                rename=how.rename,
-                header=how.header,
-                unknown=how.unknown,
+        if data is not None:
+            scores = api.held_out(
+                model, data, rows=rows, splits=count, seed=seed, progress=progress
             )
-            scores = api.held_out(*matched, rows=rows, splits=count, seed=seed, progress=progress)
             text = report.describe_held_out(scores, count, short_label(table))
         else:
             scores = evaluate(
@@ -80,3 +81,19 @@ def run(arguments: Namespace) -> int:
     else:
         print(text)
     return 0
+
+
+def _matched(model: Learned, arguments: Namespace) -> tuple[Learned, Rows | None]:
+    """The model on its graph, and the rows of --data."""
+    how, graph, like = inputs.read_options(arguments), arguments.graph, model.trained_graph
+    if arguments.data is None:
+        if graph is None and like is None:
+            raise InputError(f"{arguments.model} serves every graph; give --data, --graph or both")
+        given = None if graph is None else api.load_graph(graph, encoding=how.encoding)
+        return model if given is None else model.with_graph(given), None
+    if graph is None and like is None:
+        found, _ = search.discover_briefly(arguments)
+        tell("the search saw the held-out rows too; every predictor below gets the same graph")
+        return model.with_graph(found.graph), found.rows
+    model, examples = match_examples(model, read_examples(graph, arguments.data, False, how, like))
+    return model, examples.rows

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from refbn.api.models import explain_with
-from refbn.cli.arguments import inputs, options, outputs
+from refbn.cli.arguments import inputs, options, outputs, prompts
 from refbn.cli.arguments.pairs import parse_evidence
 from refbn.cli.terminal import print_json, progress_line, tell
 from refbn.emulation.construction import CONSTRUCTIONS
@@ -14,7 +14,7 @@ from refbn.report.explain import as_report
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(has_verdict=True)
-    options.add_network(parser, default="asia, or the graph of --model")
+    options.add_network(parser, default="asia; with --model, its graph, or one found in --data")
     parser.set_defaults(network=None)
     options.add_prompt(parser, ("-n", "--rows"), n=12)
     about = "the variable to predict (default: one with a small table and several parents)"
@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> int:
         if arguments.data is not None:
             tell("notice: no NETWORK was given, so it is asia")
     arguments.default_context = CONSTRUCTIONS[arguments.construction].example_rows
-    model, examples = inputs.model_and_examples(arguments, generator(arguments.seed))
+    model, examples = prompts.model_and_examples(arguments, generator(arguments.seed))
     design = model.design.prepare(examples.rows, arguments.seed, **settings)
     given = parse_evidence(examples.graph, arguments.given)
     origin = inputs.origin(arguments) + ", with tables drawn from the seed" * examples.is_drawn

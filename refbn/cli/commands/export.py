@@ -6,8 +6,7 @@ from refbn import api
 from refbn.cli.arguments import options, outputs
 from refbn.emulation.construction import construct
 from refbn.errors import InputError
-from refbn.learning.checkpoints import load_model
-from refbn.learning.export import export_model
+from refbn.learning.kinds import export_model, open_model
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -23,7 +22,7 @@ def run(arguments: Namespace) -> int:
     if (arguments.network is None) == (arguments.model is None):
         raise InputError("give a NETWORK for its construction, or --model for trained weights")
     if arguments.model is not None:
-        export_model(load_model(arguments.model), arguments.output)
+        export_model(open_model(arguments.model), arguments.output)
     else:
         graph = api.load_graph(arguments.network, encoding=arguments.encoding)
         export_model(construct(graph, prior=arguments.prior), arguments.output)

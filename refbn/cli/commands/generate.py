@@ -7,19 +7,15 @@ from typing import Any
 from refbn.bayes.bins import bins_among
 from refbn.bayes.checking import as_evidence
 from refbn.bayes.em import UNCHOSEN
-from refbn.bayes.inference import impute
 from refbn.bayes.wording import describe_rows
-from refbn.cli.arguments import inputs, options, outputs, search
+from refbn.cli.arguments import inputs, options, outputs, prompts, search
 from refbn.cli.arguments.pairs import parse_evidence
 from refbn.cli.terminal import progress_line, tell
-from refbn.emulation.model import Model
 from refbn.emulation.passes import generate
 from refbn.errors import InputError, listing, notify
 from refbn.formats.examples import Examples
 from refbn.formats.tables.columns.writing import draw_texts
-from refbn.markup import plural
-from refbn.randomness import Seed, generator, independent
-from refbn.report.discovery import about_scores
+from refbn.randomness import generator, independent
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -43,13 +39,7 @@ def run(arguments: Namespace) -> int:
     settings, rng = inputs.em_settings(arguments), generator(arguments.seed)
     if arguments.values and arguments.data is None:
         raise InputError("--values needs --data, the table whose values it follows")
-    model: Model
-    if arguments.network is None and arguments.model is None:
-        examples = _discovered(arguments, rng)
-        model = inputs.construction(arguments, examples.graph)
-    else:
-        search.require_unused(arguments)
-        model, examples = inputs.model_and_examples(arguments, rng)
+    model, examples = prompts.model_and_examples(arguments, rng)
     outputs.check_rows(model.graph)
     given = as_evidence(model.graph, parse_evidence(model.graph, arguments.given))
     design = model.design.prepare(examples.rows, arguments.seed, **settings)
@@ -80,20 +70,3 @@ def _values(arguments: Namespace, examples: Examples) -> dict[str, Any]:
         notify(f"the table has no value of {listing(unknown)}, so the names of bins are written")
     rng = independent(arguments.seed, purpose=3)
     return {name: partial(draw_texts, column, rng=rng) for name, column in measured.items()}
-
-
-def _discovered(arguments: Namespace, rng: Seed) -> Examples:
-    """Unless --missing says what the transformer is to do with gaps, EM's tables fill them in."""
-    if arguments.data is None:
-        raise InputError("give a NETWORK, or --data TABLE to find one in")
-    for flag in ("latent", "hide", "states_from_data", "unknown"):
-        if getattr(arguments, flag):
-            raise InputError(f"--{flag.replace('_', '-')} needs a NETWORK")
-    found, table = search.discover(arguments)
-    edges, variables = plural(len(found.edges), "edge"), plural(len(found.graph.names), "variable")
-    tell(f"found a graph of {edges} among {variables}; `refbn discover` reports on it")
-    if about := about_scores(found):
-        tell(about)
-    if arguments.missing is not None:
-        return Examples(found.graph, found.rows, table=table)
-    return Examples(found.graph, impute(found.network, found.rows, rng, False), table=table)

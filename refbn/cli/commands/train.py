@@ -1,12 +1,18 @@
-"""Train a transformer to estimate any network on a graph from the rows in its prompt."""
+"""Train a transformer to estimate any network on a graph from the rows in its prompt.
+
+With any-table in place of a graph, train the model that serves every graph.
+"""
 
 import time
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 
+from refbn import api
 from refbn.cli.arguments import options, outputs, training
 from refbn.cli.terminal import print_json, progress_line
 from refbn.emulation.construction import construct
+from refbn.errors import InputError
+from refbn.learning.kinds import TRAINERS
 from refbn.learning.training import train
 from refbn.report.text import paragraph
 
@@ -30,16 +36,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     path, start = arguments.output, time.monotonic()
-    graph, given, first_model = (
-        training.graph(arguments),
-        training.given(arguments),
-        arguments.start,
-    )
+    given, first_model = training.given(arguments), arguments.start
+    kind = arguments.network if arguments.network in TRAINERS else None
+    if kind and arguments.data is not None:
+        raise InputError(f"{kind} is trained on synthetic tables alone, so it takes no --data")
+    graph = api.load_graph("chain") if kind else training.graph(arguments)  # a kind ignores it
     if arguments.start_sharpness is not None:
         first_model = construct(graph, prior=1, sharpness=arguments.start_sharpness)
     with progress_line("step") as progress:
         model = train(
             graph,
+            kind=kind,
             start=first_model,
             checkpoint=path,
             resume=arguments.resume,
@@ -61,5 +68,5 @@ def run(arguments: Namespace) -> int:
                 f"{last:.4f} over the last. To score it:"
             )
         )
-        print(f"  refbn evaluate {path}")
+        print(f"  refbn evaluate {path}" + " --data TABLE" * bool(kind))
     return 0

@@ -1,0 +1,46 @@
+"""The model that a command runs, and the rows of its prompt."""
+
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+from refbn.bayes.inference import impute
+from refbn.cli.arguments import inputs, search
+from refbn.emulation.model import Model
+from refbn.errors import InputError
+from refbn.formats.examples import Examples
+from refbn.learning.model import match_examples
+
+
+def model_and_examples(
+    arguments: Namespace, rng: np.random.Generator, **settings: Any
+) -> tuple[Model, Examples]:
+    """--model, or the construction with these settings.
+
+    The graph is NETWORK's, or else the one that --model was trained for, or else one found in
+    --data.
+    """
+    trained = inputs.trained_model(arguments)
+    like = None if trained is None else trained.trained_graph
+    if arguments.network is None and like is None:
+        examples = _discovered(arguments, rng)
+    else:
+        search.require_unused(arguments)
+        examples = inputs.load_examples(arguments, rng, like)
+    if trained is None:
+        return inputs.construction(arguments, examples.graph, **settings), examples
+    return match_examples(trained, examples)
+
+
+def _discovered(arguments: Namespace, rng: np.random.Generator) -> Examples:
+    """Unless --missing says what the transformer is to do with gaps, EM's tables fill them in."""
+    if arguments.data is None:
+        raise InputError("give a NETWORK, or --data TABLE to find one in")
+    for flag in ("latent", "hide", "states_from_data", "unknown"):
+        if getattr(arguments, flag):
+            raise InputError(f"--{flag.replace('_', '-')} needs a NETWORK")
+    found, table = search.discover_briefly(arguments)
+    if arguments.missing is not None:
+        return Examples(found.graph, found.rows, table=table)
+    return Examples(found.graph, impute(found.network, found.rows, rng, False), table=table)

@@ -1,0 +1,160 @@
+"""The any-table model as a value: how it is trained, saved, read and exported."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from refbn import nn, training
+from refbn.bayes.graph import Graph
+from refbn.emulation.design import Design
+from refbn.emulation.transformer import Weights
+from refbn.errors import InputError, require_count, require_known, require_number, require_type
+from refbn.formats.archives import write_archive
+from refbn.formats.source import Path
+from refbn.learning.any_table.design import AnyTable
+from refbn.learning.any_table.network import AXES, MAX_LOG_STRENGTH, initial_weights
+from refbn.learning.any_table.objective import objective
+from refbn.learning.learned import Learned
+from refbn.nn.layer import Array
+from refbn.nn.tree import architecture
+from refbn.progress import Progress
+from refbn.training.checkpoints import Archive, restore
+from refbn.training.runs import file_to_resume
+
+KIND, EXPORT_KIND, EXPORT_FORMAT = "refbn any-table model", "refbn any-table export", 1
+NO_GRAPH = Graph({"variable": ["state"]})  # stands in until with_graph is called
+MOST = {"width": 512, "blocks": 24, "heads": 64, "hidden": 4096, "steps": 10**7}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The defaults made the weights in the package."""
+
+    width: int = 48
+    blocks: int = 6  # they attend along the three axes in turn
+    heads: int = 4
+    hidden: int = 48
+    steps: int = 16_000
+    rate: float = 0.005
+    weight_decay: float = 0.02
+    seed: int = 0
+    loss: ClassVar[str] = "scaled KL"
+
+    def __post_init__(self) -> None:
+        for name in *MOST, "seed":
+            require_count(name, getattr(self, name), int(name in MOST), MOST.get(name, np.inf))
+            object.__setattr__(self, name, int(getattr(self, name)))
+        for name in "rate", "weight_decay":
+            require_number(name, getattr(self, name))
+            object.__setattr__(self, name, float(getattr(self, name)))
+
+    def initial_weights(self) -> Weights:
+        return initial_weights(self.width, self.blocks, self.heads, self.hidden, self.seed)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AnyTableModel(Learned):
+    """A trained model that serves every graph. `load_model("any-table", graph=graph)` gives one."""
+
+    settings: Settings
+    losses: Array  # of each step so far
+
+    @property
+    def design(self) -> Design:
+        return AnyTable(self.graph, self.weights)
+
+    @property
+    def trained_graph(self) -> None:
+        return None
+
+    def with_graph(self, graph: Graph) -> Self:
+        """The same weights, for another graph."""
+        return replace(self, graph=require_type(graph, Graph))
+
+    def with_weights(self, weights: Weights | Mapping[str, Any]) -> Self:
+        """The same model with other numbers: all the weights, or some arrays by dotted name."""
+        if not isinstance(weights, Weights):
+            return super().with_weights(weights)
+        if architecture(weights) != architecture(self.weights):
+            raise InputError("an edit of this model may change its numbers, and nothing else")
+        return super().with_weights(nn.named_arrays(weights))
+
+    def __repr__(self) -> str:
+        return f"<AnyTableModel on {len(self.graph.names)} variables, {len(self.losses):,} steps>"
+
+
+def save(model: AnyTableModel, path: Path) -> None:
+    with np.errstate(over="ignore"):  # save refuses what is too large for float32
+        weights = nn.as_dtype(model.weights, np.float32)
+    state = training.State(weights, losses=np.asarray(model.losses, np.float32))
+    training.save(path, state, about={"settings": asdict(model.settings)}, kind=KIND)
+
+
+def export(model: AnyTableModel, path: Path) -> None:
+    blocks = [
+        {
+            "axis": AXES[i % len(AXES)],
+            "heads": p.attention.n_heads,
+            "epsilon": p.attention_norm and p.attention_norm.epsilon,
+        }
+        for i, p in enumerate(model.weights.blocks)
+    ]
+    about = {"format": EXPORT_FORMAT, "kind": EXPORT_KIND, "blocks": blocks}
+    about["max_log_strength"] = MAX_LOG_STRENGTH
+    write_archive(path, about, nn.named_arrays(model.weights))
+
+
+def restored(archive: Archive) -> AnyTableModel:
+    found = restore(archive, _blank, KIND)
+    return AnyTableModel(
+        NO_GRAPH, found.parameters, _stored_settings(found.about), found.state.losses
+    )
+
+
+def train(
+    graph: Graph, checkpoint: Path | None, resume: bool, progress: Progress | None, **given: Any
+) -> AnyTableModel:
+    """The weights do not depend on the graph."""
+    require_known(given, [each.name for each in fields(Settings)])
+    settings = Settings(**given)
+    if resume and checkpoint is not None:
+        stored = training.load(file_to_resume(checkpoint, KIND), _blank, kind=KIND)
+        settings = replace(_stored_settings(stored.about), **given)
+        if not stored.resumable:
+            if settings != _stored_settings(stored.about):
+                raise InputError(f"{checkpoint} is finished, and has other settings; train anew")
+            return AnyTableModel(graph, stored.parameters, settings, stored.state.losses)
+    recipe = training.Recipe(
+        settings.steps,
+        settings.rate,
+        seed=settings.seed,
+        optimiser="muon",
+        muon_except=("read_in", "read_out"),
+        warmup=settings.steps // 50,
+        weight_decay=settings.weight_decay,
+    )
+    training.keep_freed_memory()
+    how: dict[str, Any] = {
+        "checkpoint": checkpoint,
+        "about": {"settings": asdict(settings)},
+        "kind": KIND,
+    }
+    state = training.minimise(
+        settings.initial_weights(), objective, recipe, progress=progress, **how
+    )
+    return AnyTableModel(graph, state.parameters, settings, state.losses)
+
+
+def _blank(about: Mapping[str, Any]) -> Weights:
+    return _stored_settings(about).initial_weights()
+
+
+def _stored_settings(about: Mapping[str, Any]) -> Settings:
+    given = about.get("settings")
+    if not isinstance(given, dict) or given.keys() != asdict(Settings()).keys():
+        raise InputError("its settings are not those of an any-table model")
+    return Settings(**given)

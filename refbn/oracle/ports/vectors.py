@@ -1,4 +1,4 @@
-"""check_model through files, for a port that Python cannot call. See docs/guides/check-a-port.md."""
+"""check_model through files, for a port that Python cannot call."""
 
 import json
 import os

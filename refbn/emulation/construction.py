@@ -49,7 +49,8 @@ class Construction(Model):
         kind = CONSTRUCTIONS[self.kind]
         proof = _from_settings(kind.proof, vars(self))
         holds = self._proven == _subject_of(proof, self.weights)
-        return _from_settings(kind.design, {**vars(self), "proof": proof if holds else None})
+        known = {"proof": proof} if holds else {"edited_from": proof}
+        return _from_settings(kind.design, {**vars(self), **known})
 
     def with_weights(self, weights: Weights | Mapping[str, Any]) -> Self:
         """The same model on other weights, all or some by name. It claims no bound."""

@@ -8,15 +8,17 @@ import json
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import refbn
+from refbn import nn
 from tests.browser import chromium
 
-ASIA = refbn.load_network("asia")
+ASIA, SPRINKLER = map(refbn.load_network, ("asia", "sprinkler"))
 
 
 @pytest.fixture(scope="module")
@@ -27,12 +29,18 @@ def browser():
 
 @pytest.fixture
 def visit(browser, run, tmp_path, request):
-    """visit(*arguments) writes a page and opens it. Any error or request fails the test."""
+    """visit(*arguments) writes a page and opens it. Any error or request fails the test.
+
+    The arguments are those of `refbn explain`, or one result of refbn.explain.
+    """
     problems, pages = [], []
 
     def open_page(*arguments, width=1366, height=800):
-        status, _, err = run("explain", *arguments, "--html", "page.html")
-        assert status == 0, err
+        if arguments and hasattr(arguments[0], "save"):
+            arguments[0].save("page.html")
+        else:
+            status, _, err = run("explain", *arguments, "--html", "page.html")
+            assert status == 0, err
         address, viewport = (tmp_path / "page.html").as_uri(), {"width": width, "height": height}
         pages.append(
             page := browser.new_page(viewport=viewport, offline=True, reduced_motion="reduce")
@@ -407,3 +415,61 @@ def test_two_pages_in_one_notebook(browser):
     ]
     assert errors == []
     page.close()
+
+
+def coloured_cells(page):
+    return "".join(
+        path.get_attribute("d") for path in page.locator("#weights .cells path").all()
+    ).count("M")
+
+
+def assert_draws_every_weight(page, model):
+    """The number of coloured cells in each matrix is its number of weights that are not zero."""
+    arrays = nn.named_arrays(model.weights)
+    for at, option in enumerate(page.locator("#matrix option").all()):
+        page.select_option("#matrix", index=at)
+        layer = option.get_attribute("value").lower().replace("-", "_")
+        if found := re.match(r"block (\d): (\w+)", layer):
+            sublayer = "feed_forward" if found[2] in ("up", "down") else "attention"
+            layer = f"blocks.{int(found[1]) - 1}.{sublayer}.{found[2]}"
+        own = [array for name, array in arrays.items() if name.startswith(f"{layer}.")]
+        assert coloured_cells(page) == sum((array != 0).sum() for array in own), layer
+
+
+@pytest.mark.parametrize("kind", ["general", "paper"])
+@pytest.mark.parametrize(
+    ("name", "zeroed", "title"),
+    [
+        ("blocks.0.feed_forward.down.weight", np.s_[:, :8], "Block 1: down, W2"),
+        ("blocks.0.feed_forward.down.weight", np.s_[:], "Block 1: down, W2"),
+        ("blocks.1.attention.query.weight", np.s_[4:6], "Block 2: query, Wq"),
+    ],
+)
+def test_an_edited_model_opens_on_its_edit_and_keeps_its_names(visit, kind, name, zeroed, title):
+    built, rows = refbn.construct(SPRINKLER.graph, kind=kind), refbn.sample(SPRINKLER, 200, rng=0)
+    matrix = nn.named_arrays(built.weights)[name].toarray()
+    matrix[zeroed] = 0
+    model, given = (
+        built.with_weights({name: matrix}),
+        {"cloudy": "no", "sprinkler": "no", "rain": "yes"},
+    )
+    page = visit(refbn.explain(model, rows, target="wet", given=given))
+    expected = model.predict(rows, given, "wet")[0]
+    assert numbers(page, "#answer td.transformer") == pytest.approx(expected, abs=5.1e-5)
+    assert page.input_value("#matrix") == title
+    assert page.locator("#matrix option", has_text="edited").count() == 1
+    assert page.locator("#weights .across .slice").first.text_content() == "values"
+    assert "trained" not in page.inner_text("body")
+    assert_draws_every_weight(page, model)
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_blocks_of_different_widths(visit, is_bare):
+    built, rng = refbn.construct(SPRINKLER.graph), np.random.default_rng(0)
+    first, last = built.weights.blocks
+    other = nn.init_stack(18, n_blocks=1, n_heads=3, rng=rng).blocks[0]
+    weights = replace(built.weights, blocks=(other, first, last))
+    model = refbn.Model(built.graph, weights) if is_bare else built.with_weights(weights)
+    page = visit(refbn.explain(model, refbn.sample(SPRINKLER, 9, rng=0)))
+    assert page.locator("#matrix option").count() == 14
+    assert_draws_every_weight(page, model)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from refbn.emulation.counting.general import General
@@ -31,7 +31,7 @@ class Description:
     origin: str  # where the weights came from
     scores: Callable[[str], str]  # for a target; it follows "the query scores every token"
     answer: str  # how the last stream becomes one
-    axes: Mapping[str, Layout]  # of the "stream", the "units", the "key" and the "value"
+    axes: Mapping[str, Layout]  # of the "stream", and of any block's vector with names: "2 key"
     method: str = ""  # how it comes to a whole table
     prompt: str = ""  # what is done to the rows first
     without_target: str = ""  # what happens to the score of a row that lacks the target
@@ -103,7 +103,7 @@ def describe_general(proof: General) -> Description:
         answer="The answer is the weighted mean of the labels, which hold each row's state of the "
         "target.",
         no_match="So does the query's own label, once the sharpness lets it outweigh the rows.",
-        axes={"stream": proof.stream(), "units": proof.gates(), "key": key, "value": value},
+        axes={"stream": proof.stream(), "1 units": proof.gates(), "2 key": key, "2 value": value},
         meanings=GENERAL_MEANINGS,
         notes=GENERAL_NOTES | no_edges,
         sharpness=proof.sharpness,
@@ -122,7 +122,10 @@ def describe_paper(proof: Paper) -> Description:
         "variables. A parent that agrees cancels. One that does not spills into the answer, which "
         "then need not be a distribution.",
         no_match="The paper's construction promises nothing here.",
-        axes={"units": proof.gates(), **dict.fromkeys(("stream", "key", "value"), proof.stream())},
+        axes={
+            "1 units": proof.gates(),
+            **dict.fromkeys(("stream", "2 key", "2 value"), proof.stream()),
+        },
         meanings=PAPER_MEANINGS,
         notes=PAPER_NOTES,
         sharpness=proof.sharpness,
@@ -131,21 +134,20 @@ def describe_paper(proof: Paper) -> Description:
 
 def describe_unnamed(weights: Weights) -> Description:
     """For weights whose slices have no names."""
-    last = weights.blocks[-1]
-
-    def heads(name: str, width: int) -> Layout:
-        n = last.attention.n_heads
-        return Layout(name, **{f"head {h + 1}": width // n for h in range(n)})
-
     return Description(
         origin="The model's weights were set by hand.",
         scores=lambda target: ".",
         answer="The answer is read from the query's stream.",
         caveat="Nothing is proven for these weights.",
-        axes={
-            "stream": Layout("stream", stream=weights.read_in.weight.shape[1]),
-            "units": Layout("units", units=last.feed_forward.up.weight.shape[1]),
-            "key": heads("key", last.attention.query.weight.shape[1]),
-            "value": heads("value", last.attention.out.weight.shape[0]),
-        },
+        axes={"stream": Layout("stream", stream=weights.read_in.weight.shape[1])},
     )
+
+
+def describe_edited(weights: Weights, built: Description, kind: str) -> Description:
+    """It keeps the construction's names, and none of its claims about what the weights do."""
+    origin = f"The model is the {kind} construction, with edited weights."
+    unnamed = replace(describe_unnamed(weights), origin=origin)
+    if unnamed.axes["stream"].width != built.axes["stream"].width:
+        return unnamed
+    notes = {"all": "The slices keep the names that they had before the edit."}
+    return replace(unnamed, axes=built.axes, meanings=built.meanings, notes=notes)

@@ -1,6 +1,7 @@
 """The definition of a model that reads a token for each row, in any order, and then the query."""
 
 from abc import ABC
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from refbn.bayes.rows import Rows, show_only
 from refbn.emulation.counting.descriptions import (
     Description,
+    describe_edited,
     describe_general,
     describe_paper,
     describe_unnamed,
@@ -16,6 +18,7 @@ from refbn.emulation.counting.general import General
 from refbn.emulation.counting.paper import Paper
 from refbn.emulation.design import Design, Tokens
 from refbn.emulation.prompt import encode
+from refbn.emulation.proof import Proof
 from refbn.nn.layer import Mask
 
 
@@ -27,7 +30,11 @@ class Reading(NamedTuple):
     used: slice | Mask  # which of the given rows these are
 
 
+@dataclass(frozen=True, eq=False)
 class RowTokens(Design, ABC):
+    # An edit drops the proof. The construction still gives the slices their names in explanations.
+    edited_from: Proof | None = field(default=None, kw_only=True)
+
     def read(self, rows: Rows, queries: Rows, target: str) -> Reading:
         """A subclass may leave rows out here, or change their cells."""
         return Reading(rows, queries, slice(None))
@@ -39,8 +46,11 @@ class RowTokens(Design, ABC):
         return Tokens(prompt, np.vstack([read, shown]), np.arange(len(rows))[used])
 
     def describe(self) -> Description:
-        if isinstance(self.proof, General):
-            return describe_general(self.proof)
-        if isinstance(self.proof, Paper):
-            return describe_paper(self.proof)
-        return describe_unnamed(self.weights)
+        proof = self.proof or self.edited_from
+        if isinstance(proof, General):
+            built = describe_general(proof)
+        elif isinstance(proof, Paper):
+            built = describe_paper(proof)
+        else:
+            return describe_unnamed(self.weights)
+        return built if self.proof else describe_edited(self.weights, built, proof.kind)

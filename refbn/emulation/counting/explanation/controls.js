@@ -80,7 +80,8 @@ function restoreView(choose) {
   const states = parents.map((p, i) => choose(`given.${data.variables[p].name}`, data.variables[p].states, usual[i]));
   parents.forEach((p, i) => (chosen.has(p) || states[i] !== usual[i]) && chosen.set(p, states[i]));
   byId("sharpness").value = choose("sharpness", data.sharpnesses, data.start.position);
-  byId("matrix").selectedIndex = choose("matrix", data.matrices.map(({ title }) => title), 1);
+  const titles = data.matrices.map(({ title }) => title);
+  byId("matrix").selectedIndex = choose("matrix", titles, data.edited.length ? titles.indexOf(data.edited[0]) : 1);
   byId("head").selectedIndex = choose("head", [...byId("head").options].map(({ value }) => value), 0);
   showTarget(target, states);
 }
@@ -94,10 +95,11 @@ function start() {
   data.targets.forEach((each, column) => (byId("target").options[column].disabled = each === null));
   fill(byId("head"), {}, options(heads));
   byId("head-choice").hidden = heads.length === 1;
-  fill(byId("matrix"), {}, options(data.matrices.map(({ title }) => title)));
+  fill(byId("matrix"), {}, data.matrices.map(({ title }) =>
+    html("option", { value: title }, data.edited.includes(title) ? `${title} (edited)` : title)));
   byId("sharpness").max = data.sharpnesses.length - 1;
   if (data.sliderIsFactor) {
-    byId("slider-name").textContent = `Sharpness: block ${data.blocks}'s scores, as trained,`;
+    byId("slider-name").textContent = `The factor on block ${data.blocks}'s scores:`;
     byId("slider-end").textContent = "favours the top score, even the query's own";
   }
   byId("weights-note").textContent = data.words.weights;

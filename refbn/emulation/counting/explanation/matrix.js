@@ -162,11 +162,11 @@ function drawMatrices(view) {
   byId("stream-title").textContent = after;
   const stream = data.axes.stream.map(([name, entries]) =>
     [name, ["label", "answer"].includes(name) ? entries.map((_, k) => variable.shortStates[k] ?? "") : entries]);
-  drawMatrix(byId("stream"), stop.stream, data.sliderIsFactor ? null : 1, tokens, stream, after, view);
+  drawMatrix(byId("stream"), stop.stream, data.axes.stream.length > 1 ? 1 : null, tokens, stream, after, view);
   drawMatrix(byId("prompt"), query.prompt, 1, tokens, data.axes.prompt, "The prompt", view);
 
   const matrix = data.matrices[byId("matrix").selectedIndex];
-  const reads = [...data.axes[matrix.reads], ...(matrix.biased ? [["bias", [""]]] : [])];
-  byId("matrix-note").textContent = matrix.note;
-  drawMatrix(byId("weights"), matrix.stops[position], matrix.full, reads, data.axes[matrix.writes], matrix.title, view);
+  const reads = [...data.pool[matrix.reads], ...(matrix.biased ? [["bias", [""]]] : [])];
+  byId("matrix-note").textContent = data.edited.includes(matrix.title) ? "This matrix was edited." : matrix.note;
+  drawMatrix(byId("weights"), matrix.stops[position], matrix.full, reads, data.pool[matrix.writes], matrix.title, view);
 }

@@ -7,14 +7,21 @@ from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import sparse
 
 from refbn import nn
 from refbn.bayes.drawing import draw_graph
 from refbn.bayes.graph import Graph
 from refbn.bayes.rows import MISSING, Rows, configurations
 from refbn.bayes.wording import describe_rows
-from refbn.emulation.counting.explanation.matrices import Matrix, axes, glossary, matrices
+from refbn.emulation.counting.explanation.matrices import (
+    Matrix,
+    axes,
+    dense,
+    edited_titles,
+    glossary,
+    label_axis,
+    matrices,
+)
 from refbn.emulation.counting.explanation.prediction import Explainer, Prediction, kept_cells
 from refbn.emulation.counting.explanation.text import (
     DISTANCE,
@@ -40,7 +47,7 @@ from refbn.progress import steps
 
 SCRIPTS = ("graph.js", "attention.js", "answer.js", "matrix.js", "controls.js")
 SHARPNESSES = (0, 0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 12, 20, 30, 45)
-FACTORS = (0, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10)  # on a trained model's last scores
+FACTORS = (0, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10)  # on the last scores, with no proof
 MAX_STATES, MAX_WEIGHTS, MAX_CONFIGURATIONS = 1000, 200_000, 1500
 
 
@@ -152,31 +159,38 @@ def _numbers(start: Prediction, question: Question) -> dict[str, Any]:
         "targets": cases,
         "axes": axes(design),
         "matrices": [
-            _matrix(same, usual is FACTORS, pool)
+            _matrix(design, same, sharpnesses.index(1) if usual is FACTORS else -1, pool)
             for same in zip(*map(matrices, designs), strict=True)
         ],
+        "edited": edited_titles(design),
         "pool": pool.items,
     }
 
 
-def _matrix(by_stop: Sequence[Matrix], is_trained: bool, pool: Pool) -> dict[str, Any]:
-    """Colours have one scale for all stops. A construction is mostly 1s, or mostly its sharpness,
-    and the few other entries must not outshine those."""
+def _matrix(
+    design: RowTokens, by_stop: Sequence[Matrix], scaled_at: int, pool: Pool
+) -> dict[str, Any]:
+    """Colours have one scale for all stops, that of the stop `scaled_at`. A construction is mostly
+    1s, or mostly its sharpness, and the few other entries must not outshine those."""
     stops: list[int] = []
     before = None
     for each in by_stop:
-        now = _dense(each.layer)
+        now = dense(each.layer)
         stops.append(
             stops[-1]
             if before is not None and np.array_equal(now, before)
             else pool.add_matrix(now)
         )
         before = now
-    sizes = abs(now[now != 0]) if now.any() else np.ones(1)
+    matrix, numbers = by_stop[scaled_at], dense(by_stop[scaled_at].layer)
+    sizes = abs(numbers[numbers != 0]) if numbers.any() else np.ones(1)
     return {
-        **{key: value for key, value in vars(by_stop[0]).items() if key != "layer"},
-        "biased": by_stop[0].layer.bias is not None,
-        "full": float(sizes.max() if is_trained else np.median(sizes)),
+        "title": matrix.title,
+        "note": matrix.note,
+        "reads": pool.add(label_axis(design, matrix.reads)),
+        "writes": pool.add(label_axis(design, matrix.writes)),
+        "biased": matrix.layer.bias is not None,
+        "full": float(np.median(sizes) if design.proof or design.edited_from else sizes.max()),
         "stops": stops,
     }
 
@@ -259,12 +273,6 @@ def _require_room(design: RowTokens) -> None:
             raise InputError(
                 f"this has {size:,} {what}, and a page holds at most {limit:,}; leave out --html"
             )
-
-
-def _dense(layer: nn.Linear) -> Array:
-    """The weight, with the bias as one more row."""
-    weight = sparse.coo_array(layer.weight).toarray()
-    return np.asarray(weight if layer.bias is None else np.vstack([weight, layer.bias]))
 
 
 def _rounded(values: ArrayLike, digits: int = 10) -> list[float]:

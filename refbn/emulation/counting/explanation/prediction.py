@@ -182,7 +182,7 @@ class Explainer:
 
     def influences(self, design: RowTokens, queries: Rows, target: str) -> Array:
         """How far (the last attention, the answer) move, in total variation, when one variable of a
-        query takes its next state. It is how to see what was erased, where no slice has a name.
+        query takes its next state. It is how to see what trained or edited weights ignore.
 
         (Q, M) -> (Q, the variables before the target, 2)
         """
@@ -218,8 +218,8 @@ def stream_slice(e: Prediction, name: str) -> Array | None:
 
 def kept_cells(e: Prediction) -> Rows | None:
     """The cells that block 1 did not erase, read back from its output.  -> (L + 1, M)"""
-    if (values := stream_slice(e, "values")) is None:
-        return None
+    if e.design.proof is None or (values := stream_slice(e, "values")) is None:
+        return None  # without a proof, the slice may hold any numbers
     variable, state = value_meanings(e.graph.sizes)
     token, entry = values.nonzero()
     cells = blank_rows(e.graph, len(e.stream))

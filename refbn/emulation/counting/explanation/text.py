@@ -23,9 +23,9 @@ DISTANCE = "in total variation: half the sum of the differences"
 FILLED = "A starred cell was missing, and got its column's commonest state."
 DOTS = "A dot is a cell that is missing, or hidden from the model."
 INFLUENCES = (
-    "This stream has no named slices to read, so test it: change one variable of the query, and "
-    "see how far the last attention and the answer move, from 0 to 1. The construction moves for "
-    "a parent only."
+    "To find what the model ignores, each variable of the query is changed in turn. The table "
+    "shows how far the last attention and the answer move, from 0 to 1. A model that counts "
+    "exactly moves only when a parent changes."
 )
 MOST, NEARLY_ALL = 0.5, 0.99  # of the weight
 

@@ -473,3 +473,17 @@ def test_blocks_of_different_widths(visit, is_bare):
     page = visit(refbn.explain(model, refbn.sample(SPRINKLER, 9, rng=0)))
     assert page.locator("#matrix option").count() == 14
     assert_draws_every_weight(page, model)
+
+
+@pytest.mark.parametrize("width", [375, 1366])
+def test_no_large_matrix_opens_on_a_blank_part(visit, real, width):
+    page = visit(real / "bnlearn/alarm.bif.gz", "--target", "CATECHOL", width=width, height=600)
+    frame, readings = page.locator("#weights .scroll"), []
+    for at in range(page.locator("#matrix option").count()):
+        page.select_option("#matrix", index=at)
+        opening = frame.evaluate("frame => [frame.scrollLeft, frame.scrollTop]")
+        frame.press("ArrowDown")  # this shows the first cell, and scrolls only if it is out of view
+        assert frame.evaluate("frame => [frame.scrollLeft, frame.scrollTop]") == opening
+        readings.append(page.text_content("#weights .reading"))
+    assert [each for each in readings if each.endswith(" is 0")] == []
+    assert ["INSUFFANESTH" in each for each in readings[1:5]] == [True] * 4

@@ -81,15 +81,13 @@ function frameMatrix(holder, down, across, what, view) {
     corner.textContent = y.slices.findLast(({ at }) => at < frame.scrollTop + 12)?.name ?? "";
   };
 
-  // It starts at a weight within the family, in the target's own row if that has one.
+  // It starts at a weight within the family: in the target's own row if that has one, and otherwise
+  // in a parent's. A matrix with no such weight starts at any weight, so that it never looks blank.
   function findStart() {
-    const rank = (row) => (row.role === "target" && row.slice === "target" ? 0 : row.role ? 1 : 2);
+    const rank = ({ role, slice }) => (role === "target" && slice === "target" ? 0 : { parent: 1, target: 2, "": 3 }[role]);
     const byRank = [...y.entries.keys()].sort((a, b) => rank(y.entries[a]) - rank(y.entries[b]));
-    for (const row of byRank) {
-      const column = rows[row][0].find((each) => x.entries[each].role);
-      if (column !== undefined) return [row, column];
-    }
-    return [byRank[0], Math.max(x.entries.findIndex(({ role }) => role), 0)];
+    const weights = byRank.flatMap((row) => rows[row][0].map((column) => [row, column]));
+    return weights.find(([, column]) => x.entries[column].role) ?? weights[0] ?? [byRank[0], 0];
   }
   function scrollToStart() {
     const middle = (axis, i, room) => (axis.entries[i].at + 4 * axis.cell < room ? 0 : axis.entries[i].at - room / 3);

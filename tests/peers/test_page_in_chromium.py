@@ -487,3 +487,38 @@ def test_no_large_matrix_opens_on_a_blank_part(visit, real, width):
         readings.append(page.text_content("#weights .reading"))
     assert [each for each in readings if each.endswith(" is 0")] == []
     assert ["INSUFFANESTH" in each for each in readings[1:5]] == [True] * 4
+
+
+def test_a_state_is_kept_while_its_variable_is_no_parent(visit):
+    page = visit("--target", "tub")
+    page.select_option("#parents select", "yes")
+    page.select_option("#target", "xray")
+    page.reload()
+    page.select_option("#target", "tub")
+    assert page.text_content("#question") == "P(tub | asia = yes)"
+    for _ in range(3):  # Back undoes the choice too
+        page.go_back()
+    for target in "xray", "tub":
+        page.select_option("#target", target)
+    assert page.text_content("#question") == "P(tub | asia = no)"
+
+
+@pytest.mark.parametrize(
+    ("flags", "control", "key"),
+    [
+        ((), "#sharpness", "ArrowLeft"),
+        ((), "#matrix", "ArrowDown"),
+        (("--missing", "em"), "#loop", "ArrowRight"),
+        (("--construction", "structure", "-n", 20), "#rows", "ArrowLeft"),
+    ],
+)
+def test_a_run_of_arrow_keys_is_one_step_of_history(visit, flags, control, key):
+    page = visit("sprinkler", *flags)
+    opening = page.input_value(control)
+    for _ in range(3):
+        page.press(control, key)
+    moved = page.input_value(control)
+    page.go_back()
+    assert page.input_value(control) == opening != moved
+    page.go_forward()
+    assert page.input_value(control) == moved

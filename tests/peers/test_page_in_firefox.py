@@ -46,8 +46,8 @@ def test_the_page_draws_answers_and_remembers(firefox, run, tmp_path):
     assert text("#weights .reading") == "target: bronc → not_parent: smoke = yes is -1"
     if folder := os.environ.get("REFBN_SCREENSHOTS"):
         Path(folder, "firefox.png").write_bytes(base64.b64decode(firefox.screenshot()))
-    firefox.go_back()
-    Wait(firefox).until(lambda _: text("#sharpness-value") == "0")
+    firefox.go_back()  # past both keys at once
+    Wait(firefox).until(lambda _: text("#sharpness-value") == "79")
     for flags in ("--missing", "em"), ("--construction", "structure"):
         run("explain", "sprinkler", "-n", 20, *flags, "--html", f"{flags[1]}.html")
         firefox.navigate((tmp_path / f"{flags[1]}.html").as_uri())

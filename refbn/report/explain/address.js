@@ -3,6 +3,9 @@
 // describe() gives the view as [name, value] pairs. restore(choose) sets it, where
 // choose(name, values, otherwise) is the index among `values` of the one that the address asks for.
 function followAddress(describe, restore) {
+  // Each arrow key is a change of its own. A run of them on one control is one step for Back.
+  let [byKeyboard, steppedControl] = [false, null];
+
   function load() {
     const [asked, unknown] = [new URLSearchParams(location.hash.slice(1)), []];
     restore((name, values, otherwise) => {
@@ -11,13 +14,19 @@ function followAddress(describe, restore) {
       return at < 0 ? otherwise : at;
     });
     byId("address-note").textContent = unknown.length ? `The link asks for ${unknown.join(" and ")}, which this page does not have.` : "";
+    steppedControl = null;
   }
-  function remember() {
+  function remember(event) {
     const hash = `#${new URLSearchParams(describe())}`;
     byId("address-note").textContent = "";
     // In a notebook the page has no address of its own, and must not fill the notebook's history.
-    if (location.protocol !== "about:" && hash !== location.hash) history.pushState(null, "", hash);
+    if (location.protocol === "about:" || hash === location.hash) return;
+    const control = byKeyboard ? event?.target : null;
+    history[control && control === steppedControl ? "replaceState" : "pushState"](null, "", hash);
+    steppedControl = control;
   }
+  addEventListener("keydown", () => (byKeyboard = true));
+  addEventListener("pointerdown", () => (byKeyboard = false));
   addEventListener("popstate", load);
   addEventListener("change", remember); // for a slider, once it is let go
   load();

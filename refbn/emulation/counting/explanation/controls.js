@@ -5,7 +5,7 @@ const options = (names, shorts = names) => names.map((name, i) =>
   html("option", { value: name, title: name }, name.length > LONGEST_OPTION ? shorts[i] : name));
 
 // The state that the reader gave each variable, here or with --given. It outlasts a change of target.
-const chosen = new Map(data.given.map((column) => [column, data.start.query[column]]));
+const chosen = new Map();
 
 function currentView() {
   const target = byId("target").selectedIndex;
@@ -63,9 +63,10 @@ function clickTarget(target) {
 
 function describeView() {
   const { variable, states, position, head } = currentView();
+  const given = new Map([...chosen, ...variable.parents.map((p, i) => [p, states[i]])]);
   return [
     ["target", variable.name],
-    ...variable.parents.map((p, i) => [`given.${data.variables[p].name}`, data.variables[p].states[states[i]]]),
+    ...[...given].map(([column, state]) => [`given.${data.variables[column].name}`, data.variables[column].states[state]]),
     ["sharpness", data.sharpnesses[position]],
     ["matrix", byId("matrix").value],
     ["head", head + 1],
@@ -75,10 +76,14 @@ function describeView() {
 function restoreView(choose) {
   const offered = data.variables.map(({ name }, column) => (data.targets[column] ? name : null));
   const target = choose("target", offered, data.start.target);
-  const { parents } = data.variables[target];
-  const usual = target === data.start.target ? parents.map((p) => data.start.query[p]) : likeliestParents(target);
-  const states = parents.map((p, i) => choose(`given.${data.variables[p].name}`, data.variables[p].states, usual[i]));
-  parents.forEach((p, i) => (chosen.has(p) || states[i] !== usual[i]) && chosen.set(p, states[i]));
+  chosen.clear();
+  data.variables.forEach(({ name, states }, column) => {
+    const state = choose(`given.${name}`, states, data.given.includes(column) ? data.start.query[column] : null);
+    if (state !== null) chosen.set(column, state);
+  });
+  const states = target === data.start.target
+    ? data.variables[target].parents.map((p) => chosen.get(p) ?? data.start.query[p])
+    : likeliestParents(target);
   byId("sharpness").value = choose("sharpness", data.sharpnesses, data.start.position);
   const titles = data.matrices.map(({ title }) => title);
   byId("matrix").selectedIndex = choose("matrix", titles, data.edited.length ? titles.indexOf(data.edited[0]) : 1);

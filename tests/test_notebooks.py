@@ -48,8 +48,8 @@ def test_a_trace_is_the_querys_attention():
     rows = [[0, 0], [1, 1], [0, 1]] + [[1, 0]] * 100
     lines = cells(refbn.trace(refbn.construct(GRAPH), rows, [0, -1], NAMES[1]))
     assert (lines[1], lines[3]) == (
-        ["0", "row 0", "<b>", "<b>", "0.5000"],
-        ["2", "row 2", "<b>", "$", "0.5000"],
+        ["0", "row 1", "<b>", "<b>", "0.5000"],
+        ["2", "row 3", "<b>", "$", "0.5000"],
     )
     assert (lines[-4][:2], lines[-1], len(lines)) == (["103", "query"], ["$", "0.5000"], 44)
 
@@ -66,8 +66,8 @@ def test_explain_prints_as_the_command_does(run, tmp_path):
     found = refbn.explain(refbn.construct(asia.graph), rows, target="tub", given={"asia": "no"})
     printed = run("explain", "asia", "--data", "rows.csv", "--target", "tub", "--given", "asia=no")
     assert f"{found}\n".split("\n\n")[1:] == printed[1].split("\n\n")[1:]
-    frame = ElementTree.fromstring(found._repr_html_())
-    assert (frame.tag, frame.get("sandbox")) == ("iframe", "allow-scripts")
+    frame = ElementTree.fromstring(found._repr_html_()).find("iframe")
+    assert frame.get("sandbox") == "allow-scripts"
     found.save("page.html")
     assert (tmp_path / "page.html").read_text("utf-8") == found.html()
 

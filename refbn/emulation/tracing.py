@@ -45,12 +45,16 @@ class Trace:
             row = None if token == last else self.row_indices[token]
             cells = [(name, self.cells[token, graph.column(name)]) for name in names]
             states = ["·" if at == MISSING else graph.states[name][at] for name, at in cells]
-            label = "query" if row is None else "no row" if row < 0 else f"row {row}"
+            label = "query" if row is None else "no row" if row < 0 else f"row {row + 1:,}"
             return [token, label, *states, float(weights[token])]
 
         listed = sorted([*np.argsort(-weights[:last], kind="stable")[: MOST_LINES - 1], last])
-        which = "" if len(listed) > last else f"; the {len(listed) - 1} heaviest of {last:,} tokens"
-        caption = f"The query's last attention, as the mean of its heads{which}"
+        caption = (
+            "The query's attention in the last block, as the mean of its heads. Tokens count from "
+            "0, as in the arrays, and rows count from 1, as in explain."
+        )
+        if len(listed) <= last:
+            caption += f" These are the {len(listed) - 1} heaviest of {last:,} tokens."
         answers = zip(graph.states[self.target], self.answer.tolist(), strict=True)
         return side_by_side(
             [

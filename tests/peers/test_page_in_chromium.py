@@ -522,3 +522,13 @@ def test_a_run_of_arrow_keys_is_one_step_of_history(visit, flags, control, key):
     assert page.input_value(control) == opening != moved
     page.go_forward()
     assert page.input_value(control) == moved
+
+
+def test_a_notebook_that_drops_the_frame_shows_the_text(browser):
+    found = refbn.explain(refbn.construct(ASIA.graph), refbn.sample(ASIA, 12, rng=0))
+    page = browser.new_page()
+    page.set_content(found._repr_html_())
+    assert page.inner_text("body").strip() == ""
+    page.locator("iframe").evaluate("frame => frame.remove()")
+    assert found.text() in page.inner_text("body")
+    page.close()

@@ -31,14 +31,21 @@ class ExplainReport:
         return self.text()
 
     def _repr_html_(self) -> str:
-        """A frame of its own keeps its ids, styles and script from the notebook and other pages."""
+        """A frame of its own keeps its ids, styles and script from the notebook and other pages.
+
+        A notebook that is not trusted drops the frame and the style, which uncovers the text.
+        """
         try:
             page = self.html()
         except InputError as error:
             return "<pre>" + html.escape(f"{self.text()}\n\nThere is no page: {error}") + "</pre>"
         style = "width: 100%; height: 48rem; border: 1px solid #d3d8e0; resize: vertical"
-        frame = f'<iframe title="refbn explain" sandbox="allow-scripts" style="{style}"'
-        return f'{frame} srcdoc="{html.escape(page)}"></iframe>'
+        text = f"{self.text()}\n\nTo see this as a page, trust the notebook or run the cell again."
+        return (
+            '<div><style>iframe[title="refbn explain"] + pre { display: none }</style>'
+            f'<iframe title="refbn explain" sandbox="allow-scripts" style="{style}" '
+            f'srcdoc="{html.escape(page)}"></iframe><pre>{html.escape(text)}</pre></div>'
+        )
 
 
 def as_report(explanation: Explanation, name: str) -> ExplainReport:

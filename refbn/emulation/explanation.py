@@ -48,6 +48,11 @@ def answers_side_by_side(
     return Listing([target, *known], lines)
 
 
+def about_prior(prior: float) -> str:
+    """A sentence to follow another, or nothing if there is no prior."""
+    return f" The prior adds a pseudo-count of {prior:g} to every count." if prior else ""
+
+
 def require_finite(*arrays: Array) -> None:
     if not all(np.isfinite(array).all() for array in arrays):
         raise InputError(

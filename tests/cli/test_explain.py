@@ -57,6 +57,7 @@ def test_all_the_rows_are_counted_though_few_are_listed(run, kind):
         (("-n", 0), "No row matches"),
         (("-n", 0, "--construction", "paper"), "promises nothing here"),
         (("--prior", 1), "from the posterior mean"),
+        (("--prior", 2.5), "The prior adds a pseudo-count of 2.5"),
         (("--target", "asia"), "kept nothing"),
         (("--model", "tree", "--target", "A"), "nothing to erase"),
         (("--model", "general"), "Nothing is proven for a trained model"),

@@ -532,3 +532,10 @@ def test_a_notebook_that_drops_the_frame_shows_the_text(browser):
     page.locator("iframe").evaluate("frame => frame.remove()")
     assert found.text() in page.inner_text("body")
     page.close()
+
+
+@pytest.mark.parametrize("flags", [(), ("--missing", "em")])
+def test_the_page_says_that_there_is_a_prior(visit, flags):
+    about = visit("sprinkler", *flags, "--prior", 1).text_content("#about")
+    assert ("pseudo-count of 1 " in about, "MLE" in about) == (True, False)
+    assert "prior" not in visit("sprinkler", *flags).text_content("#about")

@@ -12,17 +12,17 @@ from refbn.emulation.wiring import Layout
 
 
 class Meaning(NamedTuple):
-    """Of a named slice."""
+    """What a named slice holds."""
 
-    text: str
+    text: str  # the rest of a sentence that begins with the slice's name
     per: Literal["value", "variable", "state", None] = None  # what it has one entry for
 
 
 PROMPT_MEANINGS = {
-    "values": Meaning("Each variable's state, one-hot.", "value"),
-    "target": Meaning("Marks the variable to predict.", "variable"),
-    "flag": Meaning("1 in the query."),
-    "parents": Meaning("Marks the target's parents.", "variable"),
+    "values": Meaning("holds each variable's state, one-hot.", "value"),
+    "target": Meaning("marks the variable to predict.", "variable"),
+    "flag": Meaning("is 1 in the query, and 0 in a row."),
+    "parents": Meaning("marks the target's parents.", "variable"),
 }
 
 
@@ -43,39 +43,49 @@ class Description:
 
 
 GENERAL_MEANINGS = {
-    "log_weight": Meaning("Added to a token's score when the query attends to it."),
-    "label": Meaning("What the token votes for.", "state"),
-    "answer": Meaning("The weighted mean of the votes.", "state"),
-    "not_parent": Meaning("A gate: this value is on, and is not a parent's.", "value"),
-    "target_value": Meaning("A gate: this value is on, and is the target's.", "value"),
-    "is_query": Meaning("A gate: this is the target, and the token is the query.", "variable"),
-    "target_missing": Meaning("A gate: this is the target, and the row lacks it.", "variable"),
+    "log_weight": Meaning("is added to a token's score when the query attends to that token."),
+    "label": Meaning("holds the state of the target that the token votes for.", "state"),
+    "answer": Meaning("receives the weighted mean of the votes.", "state"),
+    "not_parent": Meaning("fires for each of a token's values that is not a parent's.", "value"),
+    "target_value": Meaning("fires for the token's value of the target.", "value"),
+    "is_query": Meaning("fires at the target if the token is the query.", "variable"),
+    "target_missing": Meaning("fires at the target if the row lacks the target.", "variable"),
 }
 GENERAL_NOTES = {
     "all": "Block 1's attention and block 2's feed-forward are all zeros, and are not listed.",
-    "read-in": "It copies the prompt into the stream.",
-    "1 up": "Each unit is a logic gate. The -1s from target to not_parent are the graph's edges.",
-    "1 down": "The not_parent gates subtract their values. The others write the vote.",
-    "2 query": "The slider sets the diagonal: what one agreeing parent adds to a score.",
-    "2 key": "A token offers the values that are left, and its log-weight.",
-    "2 value": "What attention averages is the label.",
-    "2 out": "The average goes into the answer slice.",
-    "read-out": "It reads the query's answer slice.",
+    "read-in": "The read-in copies the prompt into the stream.",
+    "1 up": "Each column is a unit that acts as a logic gate. The -1s from target to not_parent "
+    "are the graph's edges.",
+    "1 down": "Each not_parent unit that fired subtracts its value from the stream, which erases "
+    "it. The other units write the token's label and log_weight.",
+    "2 query": "The diagonal is the sharpness, which the slider sets. Each parent that agrees adds "
+    "that much to a score.",
+    "2 key": "A token's key holds the values that block 1 left, and the token's log_weight.",
+    "2 value": "This matrix picks out the label, so that attention averages the labels.",
+    "2 out": "This matrix writes the average of the labels into the answer slice.",
+    "read-out": "The read-out copies the query's answer slice.",
 }
 PAPER_MEANINGS = {
-    "not_family": Meaning("A gate: this value is on, and is not one to keep.", "value")
+    "not_family": Meaning("fires for each value that is not the target's or a parent's.", "value")
 }
 PAPER_NOTES = {
-    "all": "Block 1's attention and block 2's feed-forward are all zeros, and are not listed.",
-    "read-in": "It copies the values, and widens the target and the flag.",
-    "1 up": "The -2s spare the target and its parents: they are the graph's edges.",
-    "1 down": "Each unit that fired subtracts its value.",
+    "all": GENERAL_NOTES["all"],
+    "read-in": "The read-in copies the values, and repeats the target's mark and the flag once for "
+    "each state.",
+    "1 up": "The -2s keep the target and its parents from being erased. They hold the graph's "
+    "edges.",
+    "1 down": "Each unit that fired subtracts its value from the stream, which erases it.",
     "2 query": "The slider sets the diagonal. The flag lowers the query's score for itself.",
-    "2 value": "Attention subtracts the weighted mean of the tokens.",
-    "read-out": "Minus the sum of the value blocks, in which the parents cancel.",
+    "2 value": "Attention subtracts the weighted mean of the tokens from the query.",
+    "read-out": "The read-out adds up the values over the variables, and changes the sign. The "
+    "parents cancel in that sum.",
 }
 
 
+AGREEING = (
+    ". A token gets {0.sharpness:g}, the sharpness, for each parent on which it agrees with the "
+    "query."
+)
 COUNTS = (
     "Its two blocks were written from the graph alone, with no training ({0.kind} construction, "
     "sharpness {0.sharpness:g}). Asked for a probability, it attends to the rows with the same "
@@ -88,13 +98,17 @@ def describe_general(proof: General) -> Description:
         alpha = proof.alpha(len(proof.graph.states[target]))
         why = "it weighs as much as the prior" if proof.prior else "any match outweighs it"
         return (
-            f": {proof.sharpness:g}, the sharpness, for each parent that agrees. The query adds "
-            f"{math.log(alpha):.4g} to its own score, so that {why}."
+            f"{AGREEING.format(proof)} The query adds {math.log(alpha):.4g} to its own score, so "
+            f"that {why}."
         )
 
     key = Layout("key", values=sum(proof.graph.sizes), log_weight=1)
     value = Layout("value", label=max(proof.graph.sizes))
-    no_edges = {"1 up": "No edge is here: the prompt has them."} if proof.reads_parents else {}
+    no_edges = (
+        {"1 up": "This matrix holds no edge, because the prompt marks the target's parents."}
+        if proof.reads_parents
+        else {}
+    )
     return Description(
         origin=f"The model was written from the graph alone ({proof.kind} construction).",
         method=COUNTS.format(proof),
@@ -102,7 +116,8 @@ def describe_general(proof: General) -> Description:
         without_target="loses the sharpness once",
         answer="The answer is the weighted mean of the labels, which hold each row's state of the "
         "target.",
-        no_match="So does the query's own label, once the sharpness lets it outweigh the rows.",
+        no_match="The query's own label is uniform too, so the model agrees once the sharpness "
+        "lets it outweigh the rows.",
         axes={"stream": proof.stream(), "1 units": proof.gates(), "2 key": key, "2 value": value},
         meanings=GENERAL_MEANINGS,
         notes=GENERAL_NOTES | no_edges,
@@ -115,8 +130,8 @@ def describe_paper(proof: Paper) -> Description:
         origin=f"The model was written from the graph alone ({proof.kind} construction).",
         method=COUNTS.format(proof),
         scores=lambda target: (
-            f": {proof.sharpness:g}, the sharpness, for each parent that agrees. Its own score "
-            "loses the sharpness once for each entry of the flag."
+            f"{AGREEING.format(proof)} The query's own score loses the sharpness once for each "
+            "entry of the flag."
         ),
         answer="The answer is the weighted mean of the rows minus the query, added up over the "
         "variables. A parent that agrees cancels. One that does not spills into the answer, which "

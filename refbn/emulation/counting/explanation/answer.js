@@ -23,7 +23,7 @@ function drawAnswer(view) {
 
   byId("verdict").textContent = [
     `The transformer is ${brief(stop.distance, 2)} from the ${data.counting}, ${data.words.distance}.`,
-    stop.bound === null ? "" : `The proof allows ${brief(stop.bound, 2)}.`,
+    stop.bound === null ? "" : `The proven bound on that distance is ${brief(stop.bound, 2)}.`,
     data.pool[stop.caveats],
     query.truth === null ? "The network behind these rows is not known, so there is no truth to show." : "",
   ].filter(Boolean).join(" ");

@@ -93,7 +93,7 @@ function restoreView(choose) {
 
 function start() {
   const heads = data.targets[data.start.target].cases[0].stops[0].scores.map((_, head) => String(head + 1));
-  fill(byId("glossary"), {}, data.glossary.map(([name, meaning]) => html("div", {}, html("dt", {}, name), html("dd", {}, meaning))));
+  fill(byId("glossary"), {}, data.glossary.map(([name, meaning]) => html("div", {}, html("dt", {}, name), " ", html("dd", {}, meaning))));
   byId("answer-note").textContent = data.words.answer;
   document.querySelector("main").classList.toggle("big-graph", data.graph.width > 600 || data.graph.height > 260);
   fill(byId("target"), {}, options(data.variables.map(({ name }) => name), data.variables.map(({ short }) => short)));

@@ -4,11 +4,11 @@ function drawGraph(view, chooseTarget) {
   const { width, height, boxes, edges } = data.graph;
   const { name, parents } = view.variable;
   const note = parents.length
-    ? `The parents of ${name}: ${parents.map((p) => data.variables[p].name).join(", ")}.`
+    ? `The ${parents.length > 1 ? "parents" : "parent"} of ${name} ${parents.length > 1 ? "are" : "is"} ${new Intl.ListFormat("en-GB").format(parents.map((p) => data.variables[p].name))}.`
     : `${name} has no parents, so every row matches.`;
   const absent = data.targets.filter((each) => each === null).length;
   const limit = absent ? ` ${plural(absent, "variable")} in dashed boxes cannot be picked, as the page has no room for ` +
-    "more tables. Write it again with --target to see one." : "";
+    "more tables. To see one of them, write the page again with --target." : "";
 
   const arrows = edges.map(({ child, points }) => {
     const [x, y] = points.at(-1);
@@ -41,7 +41,7 @@ function drawGraph(view, chooseTarget) {
   // It shrinks to fit for as long as it can be read, and then scrolls.
   picture.style.width = `clamp(${0.8 * width}px, 100%, ${1.15 * width}px)`;
   holder.replaceChildren(picture);
-  byId("graph-note").textContent = note + limit;
+  byId("graph-note").textContent = `${note} Click a variable to predict it.${limit}`;
   for (const node of holder.querySelectorAll(".node text")) {
     const room = node.previousSibling.width.baseVal.value - 8;
     if (node.getComputedTextLength() > room) fill(node, { textLength: room, lengthAdjust: "spacingAndGlyphs" }, []);

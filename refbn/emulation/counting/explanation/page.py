@@ -38,7 +38,7 @@ from refbn.emulation.counting.explanation.text import (
 from refbn.emulation.counting.tokens import RowTokens
 from refbn.emulation.design import Question
 from refbn.emulation.editing import with_sharpness
-from refbn.emulation.explanation import Page
+from refbn.emulation.explanation import Page, about_prior
 from refbn.emulation.queries import complete_query
 from refbn.errors import InputError, notify
 from refbn.markup import short_names
@@ -78,9 +78,12 @@ class Pool:
 def build_page(start: Prediction, question: Question) -> Page:
     """It opens on `start`."""
     graph, description = start.graph, start.description
+    prior = start.design.prior
+    estimate = "posterior mean" if prior else "maximum likelihood estimate (MLE)"
     about = (
-        f"The prompt is {describe_rows(question.rows)} {question.origin}. {description.origin} "
-        "Counting the matching rows gives the maximum likelihood estimate (MLE)."
+        f"The prompt is {describe_rows(question.rows)} {question.origin}. {description.origin}"
+        f"{about_prior(prior)} The model's answer is compared with the {estimate}, which plain "
+        "code finds by counting the matching rows."
     )
     chosen = [name for name in start.design.graph.earlier(start.target) if name in question.given]
     data = {

@@ -13,14 +13,14 @@ from refbn.emulation.counting.explanation.prediction import (
     kept_cells,
     stream_slice,
 )
-from refbn.emulation.explanation import Listing, Part
+from refbn.emulation.explanation import Listing, Part, about_prior
 from refbn.markup import plural
 from refbn.nn.layer import Array
 
 SHOWN_LETTERS = 64  # across, for the variables of a row; the family is shown whatever it takes
 BAR = 24
-DISTANCE = "in total variation: half the sum of the differences"
-FILLED = "A starred cell was missing, and got its column's commonest state."
+DISTANCE = "in total variation, which is half the sum of the differences"
+FILLED = "A starred cell was missing, and was filled in with its column's commonest state."
 DOTS = "A dot is a cell that is missing, or hidden from the model."
 INFLUENCES = (
     "To find what the model ignores, each variable of the query is changed in turn. The table "
@@ -35,6 +35,7 @@ def parts(e: Prediction, rows: Rows, origin: str, sharpness: float | None) -> li
     given = [f"{name} = {_cell(e, e.cells[-1], name)}" for name in e.graph.parents[e.target]]
     question = conditional(e.target, ", ".join(given))
     opening = f"{question}, from {describe_rows(rows)} {origin}. {e.description.origin}"
+    opening += about_prior(e.design.prior)
     if sharpness is not None and e.description.sharpness is None:
         opening += f" Here its last scores are multiplied by {sharpness:g}."
     return [opening, *_prompt(e), *_erased(e, rows), *_attention(e), *_answer(e)]
@@ -105,7 +106,7 @@ def _prompt(e: Prediction) -> list[Part]:
     names = shown_variables(e)
     sizes = {"rows": (len(e.listed), e.n_rows), "variables": (len(names), len(e.graph.names))}
     if cut := [f"{n:,} of the {of:,} {what}" for what, (n, of) in sizes.items() if n < of]:
-        text += f" The model reads it all; here are {' and '.join(cut)}."
+        text += f" The model reads the whole table; here are {' and '.join(cut)}."
     lines = [[_cell(e, cells, name) for name in names] for cells in e.cells]
     for line, filled in zip(lines, e.filled, strict=False):
         line[:] = [
@@ -134,7 +135,7 @@ def _erased(e: Prediction, rows: Rows) -> list[Part]:
 
 
 def _influences(e: Prediction, rows: Rows) -> list[Part]:
-    text = f"2. What was erased? {INFLUENCES}"
+    text = f"2. What does the model ignore? {INFLUENCES}"
     lines = [
         [name, "yes" if name in e.graph.parents[e.target] else "no", *(f"{x:.4f}" for x in moves)]
         for name, moves in influences(e, rows).items()
@@ -268,5 +269,7 @@ def caveats(e: Prediction) -> str:
         sentences += ["No row matches, so counting gives the uniform distribution."]
         sentences += [e.description.no_match]
     elif 1 <= e.bound < math.inf:
-        sentences += ["A bound of 1 or more says little."]
+        sentences += [
+            "No two distributions are more than 1 apart, so a bound of 1 or more says little."
+        ]
     return " ".join(filter(None, [*sentences, e.description.caveat]))

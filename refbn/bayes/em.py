@@ -24,6 +24,7 @@ from refbn.bayes.rows import MISSING, Rows
 from refbn.bayes.tables import Table, as_distribution
 from refbn.bayes.wording import row_number
 from refbn.errors import InputError, advice, excerpt, listing, notify, require_count, require_number
+from refbn.markup import plural
 from refbn.progress import Progress, steps
 from refbn.randomness import Seed, independent
 
@@ -63,6 +64,7 @@ class EMFit(Network):
 
     log_likelihoods   ln P(rows) at the start, and after each step
     converged         the last step moved no row's log-probability by more than the tolerance
+    converged_after   the step since which that has been so, or None; `steps` may ask for more
     counts            the expected counts under these tables
     """
 
@@ -73,12 +75,23 @@ class EMFit(Network):
         log_likelihoods: Sequence[float],
         converged: bool,
         counts: Tables,
+        *,
+        converged_after: int | None = None,
     ) -> None:
         super().__init__(graph, tables)
         self.log_likelihoods = np.array(log_likelihoods)
         self.steps = len(log_likelihoods) - 1
         self.converged = converged
+        self.converged_after = converged_after
         self.counts = counts
+
+
+def describe_convergence(converged_after: int | None, n_steps: int, noun: str) -> str:
+    """Words such as "converged after 18 steps and stopped after 60"."""
+    if converged_after is None:
+        return f"had not converged after {plural(n_steps, noun)}"
+    stopped = f" and stopped after {n_steps:,}" * (n_steps > converged_after)
+    return f"converged after {plural(converged_after, noun)}{stopped}"
 
 
 @dataclass(frozen=True)
@@ -164,16 +177,18 @@ def fit_em(
     logs, counts = expected_counts(graph, tables, distinct, copies, batches)
     require_possible(graph, rows, logs[which], under="the start")
     history, converged = [float(copies @ logs)], False
-    for _ in steps(range(schedule.most_steps), progress):
+    since: int | None = None
+    for step in steps(range(1, schedule.most_steps + 1), progress):
         tables = {name: as_distribution(n + float(priors[name])) for name, n in counts.items()}
         before = logs
         logs, counts = expected_counts(graph, tables, distinct, copies, batches)
         history.append(float(copies @ logs))
         converged = schedule.has_converged(before, logs)
+        since = (since or step) if converged else None
         if converged and schedule.steps is None:
             break
     schedule.notice_end(converged)
-    return EMFit(graph, tables, history, converged, counts)
+    return EMFit(graph, tables, history, converged, counts, converged_after=since)
 
 
 def _never_shown(graph: Graph, rows: Rows) -> tuple[list[str], list[str]]:

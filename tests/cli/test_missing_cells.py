@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -177,3 +178,15 @@ def test_real_tables_as_they_are(run, real, name, graph):
         assert list(old) == list(new)
         for key, cell in old.items():
             assert new[key] in (states[key] if key in states and not cell else [cell])
+
+
+@pytest.mark.parametrize("command", ["fit", "emulate", "emulate --plain", "explain"])
+def test_steps_after_convergence_do_not_count_as_needed(run, file, command):
+    asked = *command.split(), "[A][B|A]", "--data", file("A,B\n0,0\n1,1\nNA,1\n"), "--missing", "em"
+
+    def said(*flags):
+        return " ".join("".join(run(*asked, "--tolerance", 0.01, *flags)[1:]).split())
+
+    assert re.search(r"converged after 5 (step|loop)s, at", said())
+    assert re.search(r"converged after 5 (step|loop)s and stopped after 9,", said("--steps", 9))
+    assert "had not converged after 4" in said("--steps", 4)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from refbn import api
 from refbn.bayes.checking import notice_left_out
 from refbn.bayes.counting import estimate
-from refbn.bayes.em import UNCHOSEN, Schedule, fit_em
+from refbn.bayes.em import UNCHOSEN, Schedule, describe_convergence, fit_em
 from refbn.bayes.fast_counting import fast_counts
 from refbn.bayes.network import Network
 from refbn.bayes.wording import describe_rows
@@ -18,7 +18,6 @@ from refbn.cli.arguments import inputs, options
 from refbn.cli.terminal import progress_line, tell
 from refbn.formats.networks.files import network_formatter
 from refbn.formats.networks.network_json import format_json
-from refbn.markup import plural
 from refbn.report.text import describe_tables
 
 
@@ -43,8 +42,8 @@ def run(arguments: Namespace) -> int:
     if inputs.wants_em(arguments):
         with progress_line("step") as progress:
             network = found = fit_em(graph, rows, arguments.prior, schedule, progress)
-        ended = "converged" if found.converged else "had not converged"
-        counts, how = found.counts, f", by EM: it {ended} after {plural(found.steps, 'step')}"
+        ended = describe_convergence(found.converged_after, found.steps, "step")
+        counts, how = found.counts, f", by EM: it {ended}"
         how += f", at a log-likelihood of {found.log_likelihoods[-1]:,.4f}"
     else:
         counts = observed = fast_counts(graph, rows)

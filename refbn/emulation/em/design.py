@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from refbn.bayes.em import EMFit, Schedule, fit_em
+from refbn.bayes.em import EMFit, Schedule, describe_convergence, fit_em
 from refbn.bayes.rows import MISSING, Rows, show_only
 from refbn.emulation.comparison import Claim, Pass, Reference
 from refbn.emulation.design import Design, Kind, Question, Tokens
@@ -16,7 +16,6 @@ from refbn.emulation.em.tokens import complete, encode_context, encode_queries, 
 from refbn.emulation.em.weights import LEAST_PRIOR, LoopedEM, pseudo_count
 from refbn.emulation.explanation import Explanation
 from refbn.emulation.passes import plain_pass, require_prompt_fits
-from refbn.markup import plural
 from refbn.nn.layer import Array
 from refbn.progress import Progress
 from refbn.randomness import Seed
@@ -64,16 +63,16 @@ class Looped(Design):
         """Plain EM after as many steps. The bound is for the last loop, beside one plain step."""
         steps = ran.number if isinstance(ran, Loop) else self._n_loops(rows)
         plain = self._plain_em(rows, replace(self.schedule, steps=steps))
-        converged, log_likelihood = plain.converged, float(plain.log_likelihoods[-1])
+        since, log_likelihood = plain.converged_after, float(plain.log_likelihoods[-1])
         if isinstance(ran, Loop):
-            converged, log_likelihood = ran.converged, ran.log_likelihood
+            since, log_likelihood = ran.converged_after, ran.log_likelihood
         remarks = (
-            f"It {'converged' if converged else 'had not converged'} after {plural(steps, 'loop')}"
+            f"It {describe_convergence(since, steps, 'loop')}"
             f", at a log-likelihood of {log_likelihood:,.4f}."
         )
         if self.prior < LEAST_PRIOR:
             remarks += f" A logarithm cannot take 0, so both have a prior of {LEAST_PRIOR:g}."
-        facts = {"steps": steps, "converged": converged, "log_likelihood": log_likelihood}
+        facts = {"steps": steps, "converged": since is not None, "log_likelihood": log_likelihood}
         claim = self._claim(rows, ran, steps)
         return Reference("plain EM", plain, claim, plain.counts, ABOUT, remarks, facts)
 

@@ -143,6 +143,7 @@ class Loop(Pass):
     log_weights: Array  # (C,): what this loop's E-step gave each completion
     log_likelihood: float  # of the rows, under the tables that this loop gave
     converged: bool
+    converged_after: int | None  # the loop since which it has been so
 
 
 def loops(
@@ -174,6 +175,7 @@ def loops(
         return logs
 
     logs, converged, predict = by_row(x), False, None
+    since: int | None = None
     contexts: list[Array] = []  # the stream before each block that a query must go through
     for number in steps(range(1, schedule.most_steps + 1), progress):
         contexts = [] if proof else contexts
@@ -182,6 +184,7 @@ def loops(
             x = block(x, x)
         logs_before, logs = logs, by_row(x)
         converged = schedule.has_converged(logs_before, logs)
+        since = (since or number) if converged else None
         predict_before, predict = predict, partial(_answers, design, blocks, tuple(contexts))
         yield Loop(
             "fast",
@@ -193,6 +196,7 @@ def loops(
             log_weights=contexts[-1][1:, stream.slices["log_weight"].start],
             log_likelihood=float(logs[which].sum()),
             converged=converged,
+            converged_after=since,
         )
         if converged and schedule.steps is None:
             break

@@ -539,3 +539,33 @@ def test_the_page_says_that_there_is_a_prior(visit, flags):
     about = visit("sprinkler", *flags, "--prior", 1).text_content("#about")
     assert ("pseudo-count of 1 " in about, "MLE" in about) == (True, False)
     assert "prior" not in visit("sprinkler", *flags).text_content("#about")
+
+
+def test_the_em_page_has_each_table_beside_plain_ems(visit):
+    rows = refbn.sample(SPRINKLER, 30, rng=0)
+    rows[::3, 2] = rows[1::4, 3] = -1
+    model, name = refbn.construct(SPRINKLER.graph, kind="em"), "read_out.weight"
+    # Halved answers tell the transformer's column from plain EM's.
+    halved = model.with_weights({name: nn.named_arrays(model.weights)[name] / 2})
+    page = visit(refbn.explain(halved, rows, target="wet", steps=3, truth=SPRINKLER))
+    for loop in 1, 3:
+        plain = refbn.fit(SPRINKLER.graph, rows, missing="em", steps=loop).tables
+        page.fill("#loop", str(loop - 1))
+        for at, variable in enumerate(["wet", "cloudy", "sprinkler", "rain"]):
+            page.select_option("#table", index=at)
+            for column, table in {
+                "transformer": plain[variable] / 2,
+                "counting": plain[variable],
+                "truth": SPRINKLER.tables[variable],
+            }.items():
+                shown = numbers(page, f"#entries td.{column}")
+                assert shown == pytest.approx(table.ravel(), abs=5.1e-5)
+    page.reload()
+    assert page.locator("#entries tbody th").nth(2).text_content() == "P(rain=yes | cloudy=no)"
+
+
+def test_an_em_page_leaves_out_a_table_that_is_too_large(visit):
+    graph = refbn.Graph({"A": range(20), "B": range(21)}, {"B": ["A"]})
+    page = visit(refbn.explain(refbn.construct(graph, kind="em"), [[0, 1]], target="B", steps=1))
+    assert page.locator("#table option").all_text_contents() == ["P(A)"]
+    assert "no room for 1 table." in page.text_content("#m-step")

@@ -1,26 +1,27 @@
 """One prediction of the looped model: how the completions' weights and the answer settle."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refbn.bayes.counting import fit
 from refbn.bayes.distinct import merge
-from refbn.bayes.em import Schedule, fit_em
+from refbn.bayes.em import Schedule
 from refbn.bayes.network import Network
 from refbn.bayes.rows import MISSING, Rows, show_only
 from refbn.bayes.tables import total_variation
 from refbn.bayes.wording import conditional, describe_rows, spelled, state_by_name
-from refbn.emulation.comparison import Comparison
+from refbn.emulation.comparison import Comparison, against_bound
 from refbn.emulation.design import Design, Question
+from refbn.emulation.em.explanation_tables import plain_em, tables_by_loop
 from refbn.emulation.em.fast import Loop, loops
-from refbn.emulation.em.weights import pseudo_count
 from refbn.emulation.explanation import (
     Explanation,
     Listing,
     Page,
     Part,
+    about_prior,
     answers_side_by_side,
     require_finite,
 )
@@ -31,14 +32,23 @@ KEPT_LOOPS = {*range(1, 21), 30, 40, 50, 75, 100, 200, 500}  # for the page, wit
 SHOWN_LOOPS = (1, 2, 3, 5, 10, 30)  # in the text, with the last
 MOST_ROWS, MOST_COMPLETIONS = 8, 4  # that are listed; the second is for each row
 
+LOOPED = (
+    "The model has two blocks, which were written from the graph alone and run in a loop. Each "
+    "loop is one step of expectation maximisation (EM)."
+)
 E_STEP = (
-    "Block E. Each completion adds up the probabilities of its own row's completions, and divides "
-    "its own by that sum. That is its weight: its posterior probability under the tables so far."
+    "Block E gives each completion a weight. The weight is the completion's probability under the "
+    "tables so far, divided by the sum over all the completions of the same row."
 )
 M_STEP = (
-    "Block M. A head for each variable averages that variable, by those weights, over the "
-    "completions with the same parents. Those are the next tables. The feed-forward adds their "
-    "logarithms, which gives each completion its probability for the next loop."
+    "Block M makes the next tables. It has a head for each variable, which averages that variable "
+    "over the completions with the same parents, by their weights. The feed-forward then adds up "
+    "the logarithms of the new entries, which gives each completion its probability for the next "
+    "loop."
+)
+ANSWER = (
+    "The answer is what the target's head gives the query. Plain EM has run for as many steps. "
+    'The column "gaps left out" counts only the rows that show the target and its parents.'
 )
 
 
@@ -62,14 +72,19 @@ class History:
     plain: Array  # (loops, states): plain EM after as many steps
     counted: Array  # (states,): with the rows that lack a cell left out
     truth: Array | None
-    converged: bool
+    converged_after: int | None
+    prior: float
     comparison: Comparison | None  # of whole tables, if there is a bound to hold them to
 
 
 def explain(design: Design, question: Question, schedule: Schedule) -> Explanation:
     h = history(design, question, schedule)
     within_bound = h.comparison is None or h.comparison.within_bound
-    return Explanation(lambda: _parts(h), lambda: _json(h), within_bound, lambda: _page(h))
+
+    def page() -> Page:
+        return _page(h, tables_by_loop(design, question, schedule, h.loops))
+
+    return Explanation(lambda: _parts(h), lambda: _json(h), within_bound, page)
 
 
 def history(design: Design, question: Question, schedule: Schedule) -> History:
@@ -91,13 +106,7 @@ def history(design: Design, question: Question, schedule: Schedule) -> History:
     weights, log_likelihoods, answers = map(np.array, zip(*kept.values(), strict=True))
     require_finite(weights, log_likelihoods, answers)
 
-    plain = []
-    for steps in np.diff([0, *kept]):
-        fitted = fit_em(
-            graph, rows, pseudo_count(design.prior), replace(schedule, steps=int(steps))
-        )
-        schedule = replace(schedule, start=fitted)
-        plain.append(answer(fitted))
+    plain = [answer(fitted) for fitted in plain_em(design, rows, schedule, list(kept))]
 
     def listed(place: int) -> Listed:
         own = np.flatnonzero(last.completions.row == last.which[place])
@@ -118,7 +127,8 @@ def history(design: Design, question: Question, schedule: Schedule) -> History:
         np.array(plain),
         answer(fit(graph, rows, prior=design.prior)),
         None if question.truth is None else answer(question.truth),
-        last.converged,
+        last.converged_after,
+        design.prior,
         comparison,
     )
 
@@ -141,10 +151,10 @@ def _asked(q: Question) -> str:
 def _about_prompt(h: History) -> str:
     gaps = int((h.question.rows == MISSING).any(axis=1).sum())
     if not gaps:
-        return "No row has a gap, so each is one token of weight 1, and one loop is counting."
+        return "No row has a gap, so each row is one token of weight 1, and one loop is counting."
     return (
-        "Each way to fill in a row's gaps, a completion, is one token. "
-        f"Of the {plural(gaps, 'row')} with gaps, this shows {len(h.listed):,}."
+        "Each way to fill in a row's gaps is called a completion, and is one token. The table has "
+        f"{plural(gaps, 'row')} with gaps; here are the completions of {len(h.listed):,}."
     )
 
 
@@ -158,8 +168,13 @@ def _completions(h: History, row: Listed) -> list[tuple[str, list[float]]]:
 
 
 def _verdict(h: History) -> str:
-    if h.comparison is not None:
-        return f"{h.comparison.verdict()} {h.comparison.reference.remarks}"
+    if (c := h.comparison) is not None and (claim := c.reference.claim) is not None:
+        return (
+            f"After the last loop, the transformer's tables are at most {c.max_tv:.1e} from plain "
+            "EM's, in total variation. The proof covers one loop at a time. The last loop is "
+            f"{c.tv_to_claim(claim):.1e} from one step of plain EM on the same tables, which is "
+            f"{against_bound(c.within_bound, c.bound or 0)}. {c.reference.remarks}"
+        )
     return (
         f"After {plural(h.loops[-1], 'loop')} the transformer is "
         f"{total_variation(h.answers[-1], h.plain[-1]):.1e} from plain EM, in total variation. "
@@ -184,15 +199,14 @@ def _parts(h: History) -> list[Part]:
     log_likelihoods = ["log-likelihood", *(f"{x:,.3f}" for x in h.log_likelihoods[at])]
     ends = {"transformer": h.answers[-1], "plain EM": h.plain[-1], "gaps left out": h.counted}
     return [
-        f"{_asked(q)}, from {describe_rows(q.rows)} {q.origin}. Two blocks, written from the graph "
-        "alone, are looped. Each loop is one step of expectation maximisation (EM).",
+        f"{_asked(q)}, from {describe_rows(q.rows)} {q.origin}. {LOOPED}{about_prior(h.prior)}",
         f"1. The prompt. {_about_prompt(h)}",
         *[Listing(["row", "shows"], shown, left=2)] * bool(shown),
         f"2. {E_STEP}",
         *[Listing(["row", "completion", *header], weights, left=2)] * bool(weights),
         f"3. {M_STEP}",
         Listing([_asked(q), *header], [*answers, log_likelihoods]),
-        "4. The answer is what the target's head gives the query in the last loop.",
+        f"4. {ANSWER}",
         answers_side_by_side(q.target, states, {**ends, "truth": h.truth}),
         _verdict(h),
     ]
@@ -226,23 +240,30 @@ def _json(h: History) -> dict[str, Any]:
         "tv_to_mle": float(total_variation(h.answers[-1], h.plain[-1])),
         "rows": len(q.rows),
         "steps": h.loops[-1],
-        "converged": h.converged,
+        "converged": h.converged_after is not None,
+        "converged_after": h.converged_after,
         "bound": h.comparison and h.comparison.bound,
         "within_bound": h.comparison is None or h.comparison.within_bound,
     }
 
 
-def _page(h: History) -> Page:
+def _page(h: History, tables: list[dict[str, Any]]) -> Page:
     q = h.question
     about = (
-        "Each loop of its two blocks is one step of expectation maximisation (EM). The prompt is "
-        f"{describe_rows(q.rows)} {q.origin}. {_about_prompt(h)}"
+        f"The prompt is {describe_rows(q.rows)} {q.origin}. {LOOPED}{about_prior(h.prior)} "
+        "Move the slider to go through the loops."
     )
+    absent = len(q.graph.names) - len(tables)
     data = {
-        "eStep": E_STEP,
-        "mStep": M_STEP,
-        "verdict": _verdict(h),
-        "question": _asked(q),
+        "texts": {
+            "e-step": f"{_about_prompt(h)} {E_STEP}",
+            "m-step": M_STEP
+            + f" The page has no room for {plural(absent, 'table')}." * (absent > 0),
+            "question": f"The answer: {_asked(q)}",
+            "answer-note": ANSWER,
+            "verdict": _verdict(h),
+        },
+        "tables": tables,
         "states": q.graph.states[q.target],
         "loops": h.loops,
         "rows": [

@@ -1,4 +1,4 @@
-// The completions' weights and the answer, at the loop that the slider chooses.
+// The completions' weights, a table and the answer, at the loop that the slider chooses.
 
 function drawLoop(at) {
   const loop = data.loops[at];
@@ -12,7 +12,17 @@ function drawLoop(at) {
       html("td", { class: "number" }, fixed(weights[at])),
       html("td", { class: "bars transformer" }, bar(weights[at])))))));
 
-  drawAnswers(byId("answer"), data.states, [
+  const table = data.tables[byId("table").selectedIndex];
+  byId("table").parentNode.hidden = byId("entries").parentNode.hidden = !table;
+  if (table) {
+    drawAnswers(byId("entries"), "entry", table.entries, [
+      ["transformer", "transformer", table.transformer[at]],
+      ["plain EM", "counting", table.plain[at]],
+      ["truth", "truth", table.truth],
+    ]);
+  }
+
+  drawAnswers(byId("answer"), "state", data.states, [
     ["transformer", "transformer", data.answers[at]],
     ["plain EM", "counting", data.plain[at]],
     ["gaps left out", "other", data.counted],
@@ -22,6 +32,6 @@ function drawLoop(at) {
     `After loop ${loop}, the log-likelihood of the rows is ${data.logLikelihoods[at].toFixed(3)}.`;
 }
 
-const texts = { "e-step": data.eStep, "m-step": data.mStep, question: data.question, verdict: data.verdict };
-for (const [id, text] of Object.entries(texts)) byId(id).textContent = text;
-followSlider("loop", data.loops, 0, drawLoop);
+for (const [id, text] of Object.entries(data.texts)) byId(id).textContent = text;
+fill(byId("table"), {}, data.tables.map(({ title }) => html("option", { value: title }, title)));
+followSlider("loop", data.loops, 0, drawLoop, [byId("table")]);

@@ -18,7 +18,7 @@ function drawRows(at) {
       html("th", { scope: "row" }, matches),
       html("td", { class: "number" }, fixed(counts[at]))))));
 
-  drawAnswers(byId("answer"), data.states, [
+  drawAnswers(byId("answer"), "state", data.states, [
     [data.subject, "transformer", data.answers[at]],
     ["plain average", "counting", data.plain[at]],
     ["truth", "truth", data.truth],

@@ -33,13 +33,14 @@ function followAddress(describe, restore) {
   return remember;
 }
 
-// For a page whose only control is a slider over `values`.
-function followSlider(id, values, opening, drawAt) {
+// For a page whose controls are a slider over `values`, and perhaps some lists.
+function followSlider(id, values, opening, drawAt, selects = []) {
   const slider = byId(id);
   slider.max = values.length - 1;
-  slider.addEventListener("input", () => drawAt(slider.valueAsNumber));
-  followAddress(() => [[id, values[slider.valueAsNumber]]], (choose) => {
+  addEventListener("input", () => drawAt(slider.valueAsNumber));
+  followAddress(() => [[id, values[slider.valueAsNumber]], ...selects.map((each) => [each.id, each.value])], (choose) => {
     slider.value = choose(id, values, opening);
+    for (const each of selects) each.selectedIndex = choose(each.id, [...each.options].map(({ value }) => value), 0);
     drawAt(slider.valueAsNumber);
   });
 }

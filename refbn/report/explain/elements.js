@@ -26,10 +26,10 @@ const brief = (x, digits) => (isTiny(x) ? x.toExponential(1) : String(+x.toPreci
 const plural = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 
 // Distributions side by side. Each is [its name, its colour, its values or null].
-function drawAnswers(table, states, distributions) {
+function drawAnswers(table, heading, states, distributions) {
   const columns = distributions.filter(([, , values]) => values);
   table.replaceChildren(
-    html("thead", {}, html("tr", {}, html("th", {}, "state"),
+    html("thead", {}, html("tr", {}, html("th", {}, heading),
       columns.map(([name, colour]) => html("th", { class: colour }, name)))),
     html("tbody", {}, states.map((state, k) => html("tr", {},
       html("th", { scope: "row" }, state),

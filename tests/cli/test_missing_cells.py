@@ -187,6 +187,7 @@ def test_steps_after_convergence_do_not_count_as_needed(run, file, command):
     def said(*flags):
         return " ".join("".join(run(*asked, "--tolerance", 0.01, *flags)[1:]).split())
 
-    assert re.search(r"converged after 5 (step|loop)s, at", said())
-    assert re.search(r"converged after 5 (step|loop)s and stopped after 9,", said("--steps", 9))
+    # Step k moves the log-probability of a row by about 2^-(k + 1), which is under 0.01 from k = 6.
+    assert re.search(r"converged after 6 (step|loop)s, at", said())
+    assert re.search(r"converged after 6 (step|loop)s and stopped after 9,", said("--steps", 9))
     assert "had not converged after 4" in said("--steps", 4)

@@ -253,8 +253,6 @@ def test_the_slider_lets_the_rows_arrive(visit, run, width):
         assert page.text_content("#rows-value") == f"{size} of 20"
         beliefs = [each["beliefs"][at] for each in sets]
         assert numbers(page, "#beliefs .number") == pytest.approx(beliefs, abs=1e-4)
-        counts = [head["counts"][at] for head in found["heads"]]
-        assert numbers(page, "#heads td.number") == pytest.approx(counts, abs=1e-4)
         answer = numbers(page, "#answer td.transformer")
         assert answer == pytest.approx(found["answers"][at], abs=1e-4)
         page.press("#rows", "ArrowLeft")
@@ -569,3 +567,36 @@ def test_an_em_page_leaves_out_a_table_that_is_too_large(visit):
     page = visit(refbn.explain(refbn.construct(graph, kind="em"), [[0, 1]], target="B", steps=1))
     assert page.locator("#table option").all_text_contents() == ["P(A)"]
     assert "no room for 1 table." in page.text_content("#m-step")
+
+
+def test_the_heads_are_those_of_the_likeliest_sets_at_every_position(visit, run):
+    asked = "asia", "--construction", "structure", "-n", 200
+    found, page = json.loads(run("explain", *asked, "--json")[1]), visit(*asked)
+    table, leaders = refbn.to_columns(ASIA.graph, refbn.sample(ASIA, 200, rng=0)), set()
+    for at, size in enumerate(found["prompt_sizes"]):
+        page.fill("#rows", str(at))
+        beliefs = {frozenset(s["parents"]): s["beliefs"][at] for s in found["parent_sets"]}
+        best, sets = sorted(beliefs.values(), reverse=True), []
+        for line in page.locator("#heads tbody tr").all():
+            _, matches, n_rows, prior, count = line.locator("td").all_text_contents()
+            values = dict(re.findall(r"(\w+)=(\w+)", matches))
+            n = sum(all(table[v][i] == state for v, state in values.items()) for i in range(size))
+            assert (int(n_rows), float(prior)) == (n, 0.5 ** len(values))
+            assert float(count) == pytest.approx(n + float(prior), abs=1e-4)
+            sets.append(frozenset(values))
+        assert [beliefs[each] for each in sets[::3]] == best[:2]
+        shown = sorted(numbers(page, "#beliefs .number")[:-1], reverse=True)
+        assert shown[:7] == pytest.approx(best[:7], abs=1e-4)
+        leaders.add(sets[0])
+    assert len(leaders) > 2
+
+
+@pytest.mark.parametrize("width", [375, 1366])
+@pytest.mark.parametrize(
+    ("flags", "blocks"), [(("--missing", "em"), "EM"), (("--construction", "structure"), "123")]
+)
+def test_the_blocks_are_in_order(visit, flags, blocks, width):
+    page = visit("sprinkler", "-n", 20, *flags, width=width)
+    boxes = [page.locator("section", has_text=f"Block {b}").first.bounding_box() for b in blocks]
+    places = [(box["y"], box["x"]) for box in boxes]
+    assert places == sorted(set(places))

@@ -67,7 +67,7 @@ class Looped(Design):
         if isinstance(ran, Loop):
             since, log_likelihood = ran.converged_after, ran.log_likelihood
         remarks = (
-            f"It {describe_convergence(since, steps, 'loop')}"
+            f"EM {describe_convergence(since, steps, 'loop')}"
             f", at a log-likelihood of {log_likelihood:,.4f}."
         )
         if self.prior < LEAST_PRIOR:

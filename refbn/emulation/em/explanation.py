@@ -153,7 +153,7 @@ def _about_prompt(h: History) -> str:
     if not gaps:
         return "No row has a gap, so each row is one token of weight 1, and one loop is counting."
     return (
-        "Each way to fill in a row's gaps is called a completion, and is one token. The table has "
+        "Each way to fill in a row's gaps is called a completion, and is one token. The prompt has "
         f"{plural(gaps, 'row')} with gaps; here are the completions of {len(h.listed):,}."
     )
 

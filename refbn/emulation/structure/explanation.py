@@ -1,6 +1,6 @@
 """One prediction of the model that is told no edges: how belief in each parent set grows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from refbn.bayes.bdeu import parent_sets, pseudo_count
 from refbn.bayes.fast_bdeu import count_sets
-from refbn.bayes.rows import Rows
+from refbn.bayes.rows import Rows, show_only
 from refbn.bayes.tables import total_variation
 from refbn.bayes.wording import conditional, describe_rows, spelled, state_by_name
 from refbn.emulation.comparison import Pass, against_bound
@@ -31,13 +31,15 @@ from refbn.progress import steps
 
 MOST_SETS, MOST_COLUMNS = 8, 7  # that are listed
 SCORING = (
-    "Block 2. One head adds up the logarithms of block 1's counts over the rows, which gives the "
-    "BDeu score of every set at once. A choice's score is its family's minus its parents': the "
-    "logarithm of the probability of the target's column, and of this state after it."
+    "Block 2 scores each choice. One head adds up the logarithms of block 1's counts over the "
+    "rows, which gives the BDeu score of every set of variables at once. A choice's score is that "
+    "of its parents with the target, minus that of its parents alone. This is the log-probability, "
+    "under those parents, of the target's column followed by the choice's state."
 )
 AVERAGING = (
-    "Block 3. The query attends to the choices by their scores. The weight on a parent set's "
-    "choices is the belief in that set, and the mean of their states is the answer."
+    "Block 3 lets the query attend to the choices by their scores. The total weight on a parent "
+    "set's choices is the belief in that set. The weighted mean of the choices' states is the "
+    "answer."
 )
 
 
@@ -48,6 +50,7 @@ class Count(NamedTuple):
     matches: str
     pseudo_count: float
     counts: list[float]  # for each of the prompts
+    rows: list[int]  # that match in each, by plain counting
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +62,6 @@ class Beliefs:
     max_parents: int
     ess: float
     sets: list[tuple[str, ...]]
-    listed: list[int]  # places in `sets`
     prompt_sizes: list[int]
     choices: Choices  # each (P, sets, states)
     in_sets: Array  # (P, sets)
@@ -68,6 +70,18 @@ class Beliefs:
     bound: float | None  # for all the rows
     true_parents: tuple[str, ...] | None
     truth: Array | None
+
+    def likeliest(self, prompt: int) -> list[int]:
+        """Places in `sets`, by falling belief after this prompt."""
+        return [int(place) for place in np.argsort(-self.in_sets[prompt], kind="stable")]
+
+    def listed(self, prompts: Sequence[int]) -> list[int]:
+        """The true set, and the likeliest after these prompts. They stand in their order after all
+        the rows, so that a set keeps its line as the slider moves."""
+        true = [self.sets.index(self.true_parents)] if self.true_parents in self.sets else []
+        by_rank = np.transpose([self.likeliest(prompt) for prompt in prompts]).ravel().tolist()
+        wanted = list(dict.fromkeys([*true, *by_rank]))[:MOST_SETS]
+        return sorted(wanted, key=self.likeliest(-1).index)
 
     @property
     def distance(self) -> float:
@@ -99,21 +113,15 @@ def explain(
         parents = truth.graph.parents[target]
         true_parents = tuple(sorted(parents, key=graph.column))
         true_answer = truth.tables[target][tuple(question.query[[*map(graph.column, parents)]])]
-    # The likeliest in the end, the true one, and those that led on the way.
-    in_sets = choices.weights.sum(axis=-1)
-    last = np.argsort(-in_sets[-1], kind="stable").tolist()
-    true = [sets.index(true_parents)] if true_parents in sets else []
-    wanted = dict.fromkeys([*last[:3], *true, *in_sets.argmax(axis=1)[::-1].tolist(), *last])
     b = Beliefs(
         question,
         ran,
         min(max_parents, len(graph.names) - 1),
         ess,
         sets,
-        sorted(list(wanted)[:MOST_SETS], key=last.index),
         sizes,
         choices,
-        in_sets,
+        choices.weights.sum(axis=-1),
         answers,
         plain,
         float(proof.bound(target, len(rows), np.zeros(()))) if proof else None,
@@ -133,17 +141,19 @@ def _about_prompt(b: Beliefs) -> str:
     return (
         f"Any {b.max_parents} or fewer of the variables before {target} may be its parents, which "
         f"makes {plural(len(b.sets), 'parent set')}. After the rows come "
-        f"{plural(n_choices, 'token')} called choices: the query, with a parent set and a state."
+        f"{plural(n_choices, 'token')} called choices. Each choice is a copy of the query that "
+        f"proposes one parent set and one state of {target}."
     )
 
 
 def _about_heads(b: Beliefs) -> str:
     largest = b.max_parents + 1
     return (
-        f"Block 1. There are {count_sets(len(b.question.graph.names), largest):,} heads, one for "
-        f"each set of at most {plural(largest, 'variable')}. Each counts the earlier rows that "
-        "agree with a token on its set, and adds a pseudo-count. Concatenated, they give every "
-        "token all those counts side by side. These are the heads for the two likeliest sets."
+        f"Block 1 counts. It has {count_sets(len(b.question.graph.names), largest):,} heads, one "
+        f"for each set of at most {plural(largest, 'variable')}. Each head counts the earlier rows "
+        "that agree with a token on its set. It adds a pseudo-count, so a count is seldom a whole "
+        f"number. The pseudo-count is the prior's equivalent sample size, {b.ess:g}, divided by "
+        "the number of ways to give the set's variables their states."
     )
 
 
@@ -151,63 +161,83 @@ def _set_name(b: Beliefs, place: int) -> str:
     return (", ".join(b.sets[place]) or "no parent") + " (true)" * (b.sets[place] == b.true_parents)
 
 
-def _counts(b: Beliefs) -> list[Count]:
-    graph, query, target, found = b.question.graph, b.question.query, b.question.target, []
-    for place in b.listed[:2]:
-        parents, family = b.sets[place], (*b.sets[place], target)
-        heads = head_numbers(graph, [parents, family]) + 1
-        a, a_family = (pseudo_count(graph, names, b.ess) for names in (parents, family))
-        values = [f"{name}={graph.states[name][query[graph.column(name)]]}" for name in parents]
-        seen = b.choices.parent_counts[:, place, 0].tolist()
-        found.append(Count(int(heads[0]), ", ".join(values) or "every row", a, seen))
-        for k, state in enumerate(graph.states[target]):
-            matches = ", ".join([*values, f"{target}={state}"])
-            seen = b.choices.family_counts[:, place, k].tolist()
-            found.append(Count(int(heads[1]), matches, a_family, seen))
+def _counts(b: Beliefs, prompt: int = -1) -> list[Count]:
+    """The heads for the two sets that are likeliest after this prompt."""
+    q, graph = b.question, b.question.graph
+
+    def count(names: tuple[str, ...], cells: Rows, counts: Array) -> Count:
+        columns = [graph.column(name) for name in names]
+        agrees = (q.rows[:, columns] == cells[columns]).all(axis=1)
+        return Count(
+            int(head_numbers(graph, [names])[0]) + 1,
+            spelled(graph, show_only(graph, cells, names), len(names)) or "any values",
+            pseudo_count(graph, names, b.ess),
+            counts.tolist(),
+            [int(agrees[:size].sum()) for size in b.prompt_sizes],
+        )
+
+    found, cells = [], q.query.copy()
+    for place in b.likeliest(prompt)[:2]:
+        found.append(count(b.sets[place], cells, b.choices.parent_counts[:, place, 0]))
+        for k, counts in enumerate(b.choices.family_counts[:, place].T):
+            cells[graph.column(q.target)] = k
+            found.append(count((*b.sets[place], q.target), cells, counts))
     return found
 
 
-def _listed_beliefs(b: Beliefs) -> list[tuple[str, list[float]]]:
+def _heads(b: Beliefs, prompt: int) -> Listing:
+    def line(c: Count) -> list[str]:
+        numbers = f"{c.rows[prompt]:,}", f"{c.pseudo_count:.4g}", f"{c.counts[prompt]:,.4f}"
+        return [f"{c.head:,}", c.matches, *numbers]
+
+    lines = [line(c) for c in _counts(b, prompt)]
+    return Listing(["head", "counts the rows with", "rows", "pseudo-count", "count"], lines, left=2)
+
+
+def _about_likeliest(b: Beliefs, prompt: int) -> str:
+    names = " and ".join(f"[{_set_name(b, place)}]" for place in b.likeliest(prompt)[:2])
+    rows = plural(b.prompt_sizes[prompt], "row")
+    return f"The heads shown are for {names}. After {rows}, no other parent set is likelier."
+
+
+def _listed_beliefs(b: Beliefs, listed: list[int]) -> list[tuple[str, list[float]]]:
     """(a listed set, the belief in it for each prompt), and a line for all others."""
-    own = b.in_sets[:, b.listed]
-    lines = [(_set_name(b, place), p) for place, p in zip(b.listed, own.T.tolist(), strict=True)]
-    n_others, rest = len(b.sets) - len(b.listed), (1 - own.sum(axis=1)).clip(0).tolist()
+    own = b.in_sets[:, listed]
+    lines = [(_set_name(b, place), p) for place, p in zip(listed, own.T.tolist(), strict=True)]
+    n_others, rest = len(b.sets) - len(listed), (1 - own.sum(axis=1)).clip(0).tolist()
     return lines + [(plural(n_others, "other set"), rest)] * (n_others > 0)
 
 
 def _verdict(b: Beliefs) -> str:
     start = (
-        f"The {b.ran.subject} is {b.distance:.1e} from the plain average over parent sets, in "
-        "total variation"
+        f"With all the rows, the {b.ran.subject} is {b.distance:.1e} from the plain average over "
+        "parent sets, in total variation"
     )
     if b.bound is None:
         return (
             f"{start}. Its weights were edited, so nothing is proven, and the blocks may not work "
             "as described."
         )
-    return f"{start}: {against_bound(b.within_bound, b.bound)}."
+    return f"{start}. That is {against_bound(b.within_bound, b.bound)}."
 
 
 def _parts(b: Beliefs) -> list[Part]:
     q, last = b.question, len(b.prompt_sizes) - 1
     states = q.graph.states[q.target]
     at = sorted({round(i * last / (MOST_COLUMNS - 1)) for i in range(MOST_COLUMNS)})
-    heads = [
-        [f"{c.head:,}", c.matches, f"{c.pseudo_count:.4g}", f"{c.counts[-1]:,.4f}"]
-        for c in _counts(b)
-    ]
-    scores = [[_set_name(b, p), *(f"{s:,.3f}" for s in b.choices.scores[-1, p])] for p in b.listed]
-    growth = [[name, *(f"{p[i]:.4f}" for i in at)] for name, p in _listed_beliefs(b)]
+    listed = b.listed(at[::-1])
+    scores = [[_set_name(b, p), *(f"{s:,.3f}" for s in b.choices.scores[-1, p])] for p in listed]
+    growth = [[name, *(f"{p[i]:.4f}" for i in at)] for name, p in _listed_beliefs(b, listed)]
     ends = {b.ran.subject: b.answers[-1], "plain average": b.plain[-1], "truth": b.truth}
     return [
         f"{_asked(q)}, from {describe_rows(q.rows)} {q.origin}. The weights were written from the "
         f"states and the order of the variables. They were told no edges. {b.ran.note}",
         f"1. The prompt. {_about_prompt(b)}",
-        f"2. {_about_heads(b)}",
-        Listing(["head", "counts the rows with", "pseudo-count", "count"], heads, left=2),
+        f"2. {_about_heads(b)} {_about_likeliest(b, -1)}",
+        _heads(b, -1),
         f"3. {SCORING}",
         Listing(["parents", *(f"{q.target}={state}" for state in states)], scores),
-        f"4. {AVERAGING} Here is the belief after the first so many rows.",
+        f"4. {AVERAGING} Each column has the beliefs after that number of rows.",
         Listing(["parents", *(f"{b.prompt_sizes[i]:,}" for i in at)], growth),
         answers_side_by_side(q.target, states, ends),
         _verdict(b),
@@ -249,13 +279,19 @@ def _page(b: Beliefs) -> Page:
             "scoring": SCORING,
             "averaging": AVERAGING,
             "question": _asked(q),
-            "verdict": f"With all the rows: {_verdict(b)}",
+            "verdict": _verdict(b),
         },
         "subject": b.ran.subject,
         "states": q.graph.states[q.target],
         "sizes": b.prompt_sizes,
-        "heads": [count._asdict() for count in _counts(b)],
-        "beliefs": _listed_beliefs(b),
+        "stops": [
+            {
+                "likeliest": _about_likeliest(b, at),
+                "heads": _heads(b, at)._asdict(),
+                "beliefs": [(name, p[at]) for name, p in _listed_beliefs(b, b.listed([at]))],
+            }
+            for at in range(len(b.prompt_sizes))
+        ],
         "answers": b.answers.tolist(),
         "plain": b.plain.tolist(),
         "truth": None if b.truth is None else b.truth.tolist(),

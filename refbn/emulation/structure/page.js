@@ -1,22 +1,18 @@
 // The heads' counts, the beliefs and the answer, after as many rows as the slider chooses.
 
 function drawRows(at) {
-  const size = data.sizes[at];
+  const [size, { likeliest, heads, beliefs }] = [data.sizes[at], data.stops[at]];
   byId("rows-value").textContent = `${size.toLocaleString("en")} of ${data.sizes.at(-1).toLocaleString("en")}`;
   byId("rows").setAttribute("aria-valuetext", plural(size, "row"));
 
-  byId("beliefs").replaceChildren(html("tbody", {}, data.beliefs.map(([parents, belief]) => html("tr", {},
+  byId("beliefs").replaceChildren(html("tbody", {}, beliefs.map(([parents, belief]) => html("tr", {},
     html("th", { scope: "row" }, parents),
-    html("td", { class: "number" }, fixed(belief[at])),
-    html("td", { class: "bars transformer" }, bar(belief[at]))))));
+    html("td", { class: "number" }, fixed(belief)),
+    html("td", { class: "bars transformer" }, bar(belief))))));
 
-  byId("heads").replaceChildren(
-    html("thead", {}, html("tr", {}, html("th", {}, "head"), html("th", {}, "counts the rows with"),
-      html("th", { class: "number" }, "count"))),
-    html("tbody", {}, data.heads.map(({ head, matches, counts }) => html("tr", {},
-      html("td", {}, String(head)),
-      html("th", { scope: "row" }, matches),
-      html("td", { class: "number" }, fixed(counts[at]))))));
+  const line = (tag) => (cells) => html("tr", {}, cells.map((text, i) => html(tag, { class: i < heads.left ? "words" : "number" }, text)));
+  byId("likeliest").textContent = likeliest;
+  byId("heads").replaceChildren(html("thead", {}, line("th")(heads.header)), html("tbody", {}, heads.lines.map(line("td"))));
 
   drawAnswers(byId("answer"), "state", data.states, [
     [data.subject, "transformer", data.answers[at]],

@@ -139,7 +139,7 @@ function frameMatrix(holder, down, across, what, view) {
     if (shown === null) scrollToStart();
     shown = number;
     const largest = rows.reduce((most, [, values]) => Math.max(most, ...values.map(Math.abs)), 0);
-    summary = `Of these ${rows.length} × ${x.entries.length} numbers, the largest in size is ${brief(largest, 4)}. Full colour means ${brief(full ?? largest, 4)} or more.`;
+    summary = `In this ${rows.length} × ${x.entries.length} matrix the largest magnitude is ${brief(largest, 4)}. Full colour is ${brief(full ?? largest, 4)}.`;
     colours.replaceChildren(...colouredCells(rows, x, y, full ?? largest));
     read();
   };

@@ -97,6 +97,16 @@ def test_a_long_prompt_lists_some_rows_of_each_kind(n, matching, listed):
     assert e.unlisted_weights[:, 0] == pytest.approx(np.multiply(e.unlisted, [3, 1]) / total)
 
 
+def test_an_edited_model_lists_the_rare_row_that_gets_its_attention():
+    built, rows = refbn.construct(refbn.load_graph("[A][B]")), np.zeros((50, 2), int)
+    rows[40] = 1
+    down = built.weights.blocks[0].feed_forward.down.weight.toarray()
+    down[:, built.slices["values"]] = 0  # so A is not erased, and a row must agree on it
+    model = built.with_weights({"blocks.0.feed_forward.down.weight": down})
+    (e,) = explain(model, model.graph, rows, np.array([[1, -1]]), "B", None)
+    assert (e.listed[-1], e.weights[-2, 0]) == (40, pytest.approx(1))
+
+
 def test_only_a_parent_moves_a_construction():
     graph = refbn.Graph({"A": list("xyz"), "B": list("xy"), "C": list("xy")}, {"C": ["A"]})
     rows = np.array([[2, 0, 0], [2, 1, 0], [2, 1, 0], [2, 1, 1], [0, 0, 1], [1, 0, 0]])

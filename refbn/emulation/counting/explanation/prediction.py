@@ -133,11 +133,15 @@ class Explainer:
         family = context.rows[:, [graph.column(name) for name in (*parents, target)]]
         queries = show_only(graph, queries, own.graph.earlier(target))
         n_incomplete = len(given) - int(table.sum())
+        preferred = np.arange(len(rows))
+        if own.edited_from:  # it may favour a rare kind of row, so repeated rows go last
+            _, first = np.unique(context.token, return_index=True)
+            preferred = np.argsort(~np.isin(preferred, first), kind="stable")
 
         def for_each_design(q: int, configuration: int) -> list[Prediction]:
             wanted = queries[q, [graph.column(name) for name in parents]]
             matches = (family[:, :-1] == wanted).all(axis=1) & (family[:, -1] != MISSING)
-            listed = _choose(matches[context.token])
+            listed = _choose(matches[context.token], preferred)
             tokens = np.append(context.token[listed], len(family) + q)
             unlisted = context.copies - np.bincount(tokens[:-1], minlength=len(family))
             groups = np.array([matches, ~matches]) * unlisted
@@ -234,10 +238,10 @@ def influences(e: Prediction, rows: Rows) -> dict[str, tuple[float, float]]:
     return dict(zip(e.design.graph.earlier(e.target), map(tuple, moves.tolist()), strict=True))
 
 
-def _choose(matching: Mask) -> NDArray[np.int64]:
-    """Every row if they are few, and otherwise the first few of each kind, in turns."""
+def _choose(matching: Mask, preferred: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Every row if they are few, and otherwise the most preferred of each kind, in turns."""
     if len(matching) <= ALL_LISTED:
         return np.arange(len(matching))
-    kinds = [np.flatnonzero(kind)[:SOME_LISTED] for kind in (matching, ~matching)]
+    kinds = [preferred[kind[preferred]][:SOME_LISTED] for kind in (matching, ~matching)]
     early, turn = np.concatenate(kinds), np.concatenate([np.arange(len(kind)) for kind in kinds])
     return np.sort(early[np.lexsort((early, turn))[:SOME_LISTED]])

@@ -7,7 +7,7 @@ from nbclient import NotebookClient
 from tests.test_docs import ROOT
 
 
-@pytest.mark.parametrize("lab", sorted(ROOT.glob("labs/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("lab", sorted(ROOT.glob("docs/labs/*.py")), ids=lambda path: path.stem)
 def test_a_lab_runs_as_a_notebook(lab, tmp_path):
     notebook = jupytext.read(lab)
     here = {"metadata": {"path": str(tmp_path)}}

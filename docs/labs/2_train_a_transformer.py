@@ -1,10 +1,14 @@
 # %% [markdown]
 # # Build and train a Transformer
 #
-# You will put a one-block encoder together from `refbn.nn`, write its backward pass, and train it
-# to reverse six digits. The answers are at the end.
+# In this lab you put a one-block encoder together from `refbn.nn`, follow its backward pass, and
+# train it to reverse six digits. The answers are at the end.
 #
-# Run this file as a script, or open it as a notebook in VS Code or with Jupytext.
+# [The list of labs](index.md) has the command that opens this file as a notebook.
+
+# %% [markdown]
+# The model has three sets of parameters: a table with a vector for each digit, a stack of one
+# block, and a linear layer that gives a score to each digit.
 
 # %%
 import numpy as np
@@ -22,7 +26,8 @@ start["stack"].blocks[0]
 
 # %% [markdown]
 # Every layer returns its output and a function for its backward pass. A model calls the layers in
-# order, and its backward pass calls those functions in reverse.
+# order, and its backward pass calls those functions in reverse. `nn.check_gradients` compares the
+# result with finite differences, and raises an error if the two disagree.
 
 
 # %%
@@ -42,10 +47,11 @@ def model(p, digits, positions=True, recorder=None):
 
 
 unseen = rng.integers(DIGITS, size=(500, LENGTH))
-nn.check_gradients(lambda p: model(p, unseen[:2]), start, entries=2)  # raises if it is wrong
+nn.check_gradients(lambda p: model(p, unseen[:2]), start, entries=2)
 
 # %% [markdown]
-# The objective draws a batch, and returns the loss with its gradient.
+# Training needs an objective: a function that draws a batch of examples, and returns the loss with
+# its gradient. `training.minimise` calls the objective once in each step.
 
 
 # %%
@@ -65,7 +71,7 @@ def accuracy(p, positions=True):
 
 
 p = trained(positions=True)
-print(f"right before training: {accuracy(start):.0%}; after: {accuracy(p):.0%}")
+print(f"accuracy before training: {accuracy(start):.0%}; after: {accuracy(p):.0%}")
 
 # %% [markdown]
 # **Exercise 1.** Sketch the 6 x 6 attention matrix that you expect. Then pass an `nn.Recorder()` to
@@ -81,7 +87,8 @@ print(f"right before training: {accuracy(start):.0%}; after: {accuracy(p):.0%}")
 # %% [markdown]
 # ## Answers
 #
-# **Answer 1.** Place t needs the digit at place 5 - t, so the weight lies on the other diagonal.
+# **Answer 1.** The output at position t needs the digit at position 5 - t. The weight therefore
+# lies on the diagonal from the top right to the bottom left.
 
 # %%
 model(p, unseen, recorder=(recorder := nn.Recorder()))
@@ -91,9 +98,9 @@ assert accuracy(p) > 0.99
 assert attention.argmax(axis=1).tolist() == [5, 4, 3, 2, 1, 0]
 
 # %% [markdown]
-# **Answer 2.** Without positions, shuffling the inputs only shuffles the outputs. A place knows
-# which digits there are, and not where. Its best guess is the commonest of the other five, which
-# is right about 36% of the time.
+# **Answer 2.** Without positions, shuffling the inputs only shuffles the outputs. A token can tell
+# which digits the input holds, but not where they stand. Its best guess is the commonest of the
+# other five digits, and that guess is right about 36% of the time.
 
 # %%
 blind, order = trained(positions=False), rng.permutation(LENGTH)
@@ -102,8 +109,9 @@ assert np.allclose(shuffled, model(blind, unseen, positions=False)[0][:, order])
 assert accuracy(blind, positions=False) < 0.4
 
 # %% [markdown]
-# **Answer 3.** A sum passes its gradient on unchanged, and the positions are constants. A factor
-# of 2 going forward is a factor of 2 going back: `back_embed(2 * dx)`.
+# **Answer 3.** A sum passes its gradient on unchanged, and the positions are constants that need no
+# gradient. If the forward pass doubles the embeddings, the backward pass must double their
+# gradient too: `back_embed(2 * dx)`.
 
 
 # %%

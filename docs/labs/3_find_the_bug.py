@@ -1,10 +1,11 @@
 # %% [markdown]
 # # Find the bug with the oracle
 #
-# This attention has three bugs, and passes the test that most people would write. The oracle finds
-# them one at a time. The answers are at the end.
+# The attention function below has three bugs, and yet it passes the test that most people would
+# write: one call on random numbers. In this lab you find the bugs one at a time with the oracle,
+# which is refbn's checker for other people's code. The answers are at the end.
 #
-# Run this file as a script, or open it as a notebook in VS Code or with Jupytext.
+# [The list of labs](index.md) has the command that opens this file as a notebook.
 
 # %%
 import numpy as np
@@ -22,11 +23,12 @@ def attention(q, k, v, causal=False):
 
 
 q, k, v = np.random.default_rng(0).normal(size=(3, 2, 4, 16, 8)).astype(np.float32)
-oracle.assert_attention(attention(q, k, v), q, k, v)  # it passes
+oracle.assert_attention(attention(q, k, v), q, k, v)  # this raises no error
 
 # %% [markdown]
-# The oracle also tries other shapes, options and sizes of number. It reports the smallest input
-# that fails, and names the mistake if it knows one that gives the same numbers.
+# `oracle.check_attention` calls the function many times, with other shapes, options and sizes of
+# number. It reports the smallest input that fails. If a well-known mistake would give the same
+# wrong numbers, the report names that mistake.
 
 
 # %%
@@ -40,13 +42,14 @@ def verdict(function):
 print(verdict(attention))
 
 # %% [markdown]
-# **Exercise 1.** Two bugs at once match no known mistake, so work this input by hand: which
-# keys may query 0 see? Mend that bug, and run the check again. Go on until it passes.
+# **Exercise 1.** Several bugs at once may match no known mistake, so work out the reported input by
+# hand. Which keys should query 0 see, and which does it see? Mend that bug in `attention`, and run
+# the check again. Go on until the check passes.
 #
-# **Exercise 2.** For each bug, say what about the first test hid it.
+# **Exercise 2.** For each bug, say why the first test could not find it.
 #
-# **Exercise 3.** Cast the weights to float16 and back before they meet `v`. The result moves by
-# less than 0.001. Does the check in float32 accept that? Should it?
+# **Exercise 3.** Cast the weights to float16 and back before they are multiplied by `v`. The result
+# moves by less than 0.001. Does the check in float32 accept that? Should it?
 
 # %% [markdown]
 # ## Answers
@@ -79,7 +82,8 @@ assert isinstance(report, oracle.Report)
 report
 
 # %% [markdown]
-# **Answer 2.** Its keys and values were equally wide, it was not causal, and its scores were small.
+# **Answer 2.** The first test missed the scale because its keys and values were equally wide. It
+# missed the mask because the call was not causal, and the overflow because its scores were small.
 
 # %%
 right = mended()
@@ -89,8 +93,9 @@ with np.errstate(all="ignore"):
     assert np.isnan(attention(100 * q, k, v)).any()
 
 # %% [markdown]
-# **Answer 3.** It does not. A fixed tolerance of 0.001 would, but that is thousands of times what
-# float32 rounding explains. Code that means to work in float16 is checked with `dtype="float16"`.
+# **Answer 3.** The check rejects it, and rightly. A fixed tolerance of 0.001 would accept the
+# error, but that is thousands of times what float32 rounding explains. If your code is meant to
+# work in float16, check it with `dtype="float16"`.
 
 # %%
 coarse = mended(through=np.float16)

@@ -1,17 +1,24 @@
 """Each lab, as a notebook in a real kernel. Its answers assert what they say."""
 
+import subprocess
+import sys
+from shutil import copytree, ignore_patterns
+
 import jupytext
 import pytest
 from nbclient import NotebookClient
 
-from tests.test_docs import ROOT
+from tests.test_docs import ROOT, blocks
+
+
+def executed(lab, folder):
+    notebook, here = jupytext.read(lab), {"metadata": {"path": str(folder)}}
+    return NotebookClient(notebook, timeout=300, kernel_name="python3", resources=here).execute()
 
 
 @pytest.mark.parametrize("lab", sorted(ROOT.glob("docs/labs/*.py")), ids=lambda path: path.stem)
 def test_a_lab_runs_as_a_notebook(lab, tmp_path):
-    notebook = jupytext.read(lab)
-    here = {"metadata": {"path": str(tmp_path)}}
-    NotebookClient(notebook, timeout=300, kernel_name="python3", resources=here).execute()
+    notebook = executed(lab, tmp_path)
     text = lab.read_text()
     assert text.count("**Exercise") == text.count("**Answer") >= 3
     assert text.partition("## Answers")[2].count("\nassert ") >= 3
@@ -19,3 +26,24 @@ def test_a_lab_runs_as_a_notebook(lab, tmp_path):
     assert [output.text for output in outputs if output.get("name") == "stderr"] == []
     shown = {kind for output in outputs for kind in output.get("data", ())}
     assert "text/html" in shown or "transformer" in lab.stem
+    assert f"]({lab.name})" in (lab.parent / "index.md").read_text()
+
+
+def test_lab_1_shows_an_edited_model_on_all_its_rows(tmp_path):
+    notebook = executed(ROOT / "docs/labs/1_break_the_construction.py", tmp_path)
+    edits = [cell for cell in notebook.cells if "with_weights" in cell.source]
+    for cell, answer in zip(edits, ("0.8333", "0.5142"), strict=True):
+        assert answer in cell.outputs[-1].data["text/html"]
+
+
+def test_the_indexs_command_makes_the_notebook_that_it_opens_and_keeps_work(tmp_path):
+    (command,) = blocks(ROOT / "docs/labs/index.md", "sh")
+    _, convert, opening = command.split(" && ")
+    copytree(ROOT / "docs/labs", tmp_path / "docs/labs", ignore=ignore_patterns("*.ipynb"))
+    path, convert = tmp_path / opening.split()[-1], f"{sys.executable} -m {convert}"
+    subprocess.run(convert, shell=True, cwd=tmp_path, check=True)
+    notebook = jupytext.read(path)
+    notebook.cells[1].source += "  # my work"
+    jupytext.write(notebook, path)
+    subprocess.run(convert, shell=True, cwd=tmp_path, check=True)
+    assert "# my work" in path.read_text()

@@ -22,7 +22,8 @@ net.graph
 # the query's, and averages their values of `wet`.
 #
 # The next cell shows this as a page. Its slider sets the sharpness, which is the score that a row
-# gets for each parent that agrees. Move the slider, and watch the weights of the rows.
+# gets for each parent that agrees. Move the slider, and watch the weights of the rows. The page
+# scrolls inside its frame.
 
 # %%
 model, rows = refbn.construct(net.graph), refbn.sample(net, 200, rng=0)

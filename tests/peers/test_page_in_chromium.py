@@ -600,3 +600,17 @@ def test_the_blocks_are_in_order(visit, flags, blocks, width):
     boxes = [page.locator("section", has_text=f"Block {b}").first.bounding_box() for b in blocks]
     places = [(box["y"], box["x"]) for box in boxes]
     assert places == sorted(set(places))
+
+
+@pytest.mark.parametrize(
+    ("flags", "watched"),
+    [
+        ((), "#attention"),
+        (("--missing", "em"), "#entries"),
+        (("--construction", "structure"), "#beliefs"),
+    ],
+)
+def test_a_notebooks_frame_shows_what_the_slider_moves(visit, flags, watched):
+    page = visit("sprinkler", *flags, width=900, height=768)
+    assert page.locator(watched).bounding_box()["y"] < 600
+    assert fits(page)

@@ -154,7 +154,7 @@ def _about_prompt(h: History) -> str:
         return "No row has a gap, so each row is one token of weight 1, and one loop is counting."
     return (
         "Each way to fill in a row's gaps is called a completion, and is one token. The prompt has "
-        f"{plural(gaps, 'row')} with gaps; here are the completions of {len(h.listed):,}."
+        f"{plural(gaps, 'row')} with gaps, and the list shows {len(h.listed):,} of them."
     )
 
 
@@ -250,7 +250,7 @@ def _json(h: History) -> dict[str, Any]:
 def _page(h: History, tables: list[dict[str, Any]]) -> Page:
     q = h.question
     about = (
-        f"The prompt is {describe_rows(q.rows)} {q.origin}. {LOOPED}{about_prior(h.prior)} "
+        f"The prompt is {plural(len(q.rows), 'row')} {q.origin}. {LOOPED}{about_prior(h.prior)} "
         "Move the slider to go through the loops."
     )
     absent = len(q.graph.names) - len(tables)

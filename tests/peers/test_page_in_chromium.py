@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 import refbn
 from refbn import nn
@@ -614,3 +615,18 @@ def test_a_notebooks_frame_shows_what_the_slider_moves(visit, flags, watched):
     page = visit("sprinkler", *flags, width=900, height=768)
     assert page.locator(watched).bounding_box()["y"] < 600
     assert fits(page)
+
+
+def test_a_frame_is_fitted_even_if_no_resize_event_comes(browser):
+    """JupyterLab gives the frame its size after the script has run, and no such event follows."""
+    found = refbn.explain(refbn.construct(ASIA.graph), refbn.sample(ASIA, 200, rng=0), truth=ASIA)
+    page = browser.new_page(viewport={"width": 920, "height": 800})
+    page.add_init_script("addEventListener('resize', (event) => event.stopImmediatePropagation())")
+    page.set_content(f"<main style='width: 1400px'>{found._repr_html_()}</main>")
+    frame = page.frames[1]
+    expect(frame.locator("#attention-note")).to_contain_text("Softmax")
+    page.locator("main").evaluate("main => main.style.width = '900px'")
+    expect(frame.locator("#attention-note")).to_contain_text("left out here")
+    for table in "#attention", "#answer":
+        assert frame.locator(table).evaluate("t => t.offsetWidth <= t.parentNode.clientWidth")
+    page.close()

@@ -59,7 +59,7 @@ function drawAttention({ target, variable, shown, leftOut, query, stop, head }) 
     leftOut,
     cells.flat().filter((state) => state < 0).length > 1 ? data.words.dots : "",
     filled.flat().includes(true) ? data.words.filled : "",
-    hidden ? `The model also reads the ${plural(hidden, "variable")} left out here.` : "",
+    hidden ? `The model also reads ${hidden > 1 ? `the ${hidden} variables that are` : "the variable that is"} left out here.` : "",
   ].filter(Boolean).join(" ");
 }
 

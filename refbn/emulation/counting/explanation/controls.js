@@ -112,7 +112,14 @@ function start() {
   byId("controls").addEventListener("submit", (event) => event.preventDefault());
   byId("target").addEventListener("input", ({ target: { selectedIndex } }) => showTarget(selectedIndex, likeliestParents(selectedIndex)));
   for (const id of ["sharpness", "head", "matrix"]) byId(id).addEventListener("input", draw);
-  addEventListener("resize", draw);
+  // A notebook loads the page before it gives the frame a size, and may then send no resize event.
+  let width = document.body.clientWidth;
+  new ResizeObserver(() => {
+    if (width === document.body.clientWidth) return;
+    width = document.body.clientWidth;
+    drawGraph(currentView(), clickTarget);
+    draw();
+  }).observe(document.querySelector("h1"));
   return followAddress(describeView, restoreView);
 }
 

@@ -148,7 +148,7 @@ function frameMatrix(holder, down, across, what, view) {
 const framed = new Map(); // for each holder: [what its frame depends on, the function that fills it]
 
 function drawMatrix(holder, number, full, down, across, what, view) {
-  const key = JSON.stringify([what, view.target, innerWidth, down[0]]);
+  const key = JSON.stringify([what, view.target, document.body.clientWidth, down[0]]);
   if (framed.get(holder)?.[0] !== key) framed.set(holder, [key, frameMatrix(holder, down, across, what, view)]);
   framed.get(holder)[1](number, full);
 }

@@ -134,7 +134,7 @@ def test_edited_weights_are_compared_with_plain_counting():
     edited = model.with_weights(model.weights)
     found = refbn.explain(edited, ROWS, target="rain")
     assert found.json()["mle"] == pytest.approx(found.json()["transformer"])
-    assert all(said in " ".join(found.text().split()) for said in ("by hand", "Nothing is proven"))
+    assert all(said in " ".join(found.text().split()) for said in ("edited", "Nothing is proven"))
 
 
 def test_the_merged_pass_gives_the_same_with_and_without_gradients():
@@ -157,7 +157,7 @@ def test_the_start_token_of_em_shows_nothing():
     ("how", "said"),
     [
         ({"prior": 1}, "weighs as much as the prior"),
-        ({"kind": "any-graph"}, "No edge is here"),
+        ({"kind": "any-graph"}, "holds no edge"),
         ({"kind": "paper"}, "promises nothing here"),
     ],
 )

@@ -1,7 +1,9 @@
 """The docs are run, so that they cannot drift from the code."""
 
+import argparse
 import doctest
 import importlib
+import inspect
 import re
 import runpy
 import shlex
@@ -13,11 +15,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from refbn import minimal
 from refbn.cli import COMMANDS, build_parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+each_page = pytest.mark.parametrize(
+    "page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix()
+)
 
 
 @each_page
@@ -41,15 +46,17 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def write_recipes(folder, page="oracle.md"):
+def write_recipes(folder, page="guides/check-a-kernel.md"):
     """The blocks of a page that begin with the name of a file."""
     for block in blocks(ROOT / "docs" / page, "py"):
-        (folder / block.split("\n")[0].removeprefix("# ")).write_text(block)
+        if name := re.match(r"# (\S+\.py)\n", block):
+            (folder / name[1]).write_text(block)
 
 
 # These take ten seconds or more, or need a file that is the reader's own. They are only parsed.
 NOT_RUN = re.compile(
     r"refbn (train|evaluate|sweep|text|forecast|order-book|translate|study \w)|mine\.npz|my_kernel"
+    r"|distilgpt2|--judge results"
 )
 
 
@@ -80,7 +87,7 @@ def test_the_pytest_recipe(tmp_path):
 
 
 def test_the_derivations_quote_the_source_and_name_every_layer():
-    page = ROOT / "docs/backward.md"
+    page = ROOT / "docs/explanation/backward.md"
     quotes = re.findall(r"In \[.*?\]\((.*?)\):|```py\n(.*?)```", page.read_text(), re.DOTALL)
     assert len(quotes) > 20
     for path, quote in quotes:
@@ -101,31 +108,43 @@ def test_the_pictures_are_made_by_the_script(tmp_path):
     shown = {*re.findall(r"pictures/(\w+\.png)", "".join(page.read_text() for page in PAGES))}
     assert shown == {"page.png", *(path.name for path in tmp_path.iterdir())}
     states = np.array(["yes", "no"])[script["ROWS"]]
-    assert str(states) in (ROOT / "docs/walkthrough.md").read_text()
+    assert str(states) in (ROOT / "docs/start/walkthrough.md").read_text()
 
 
-def test_every_command_and_flag_is_documented(run):
-    text = (ROOT / "docs/commands.md").read_text()
-    assert runpy.run_path(str(ROOT / "docs/flags.py"))["page"]() == text, "run docs/flags.py"
-    for command in COMMANDS:
-        assert f"`{command}" in text
-        for flag in {*re.findall(r"--([a-z][a-z-]+)", run(command, "--help")[1])}:
-            assert f"--{flag}" in text, (command, flag)
+def test_the_page_on_minimal_quotes_it():
+    quotes, source = blocks(ROOT / "docs/start/minimal.md", "py"), inspect.getsource(minimal)
+    assert all(quote in source for quote in quotes)
+    left_out = set(re.findall(r"^def (\w+)", source, re.MULTILINE))
+    assert left_out - set(re.findall(r"def (\w+)", "".join(quotes))) == {"random_weights", "main"}
+
+
+def test_every_command_and_argument_says_what_it_is():
+    def unexplained(parser):
+        for action in parser._actions:
+            if isinstance(action, argparse._SubParsersAction):
+                for inner in action.choices.values():
+                    yield from unexplained(inner)
+            elif not action.help or action.help.startswith("("):
+                yield parser.prog, action.dest
+
+    assert list(unexplained(build_parser())) == []
+    text = (ROOT / "docs/reference/commands.md").read_text()
+    assert [command for command in COMMANDS if f"`{command}" not in text] == []
 
 
 @pytest.mark.parametrize(
-    ("package", "page"),
-    [
-        ("refbn", "python.md"),
-        ("refbn.nn", "layers.md"),
-        ("refbn.training", "training-loop.md"),
-        ("refbn.studies", "studies.md"),
-        ("refbn.applications", "applications.md"),
-        ("refbn.pretrained", "pretrained.md"),
-        ("refbn.oracle", "oracle.md"),
-        ("refbn.oracle.strategies", "oracle.md"),
-    ],
+    "package", [p.stem for p in sorted(ROOT.glob("docs/reference/python/*.md"))]
 )
-def test_every_public_name_is_documented(package, page):
-    text, names = (ROOT / "docs" / page).read_text(), importlib.import_module(package).__all__
-    assert [name for name in names if not re.search(rf"`{name}\b", text)] == []
+def test_every_public_name_has_a_docstring_that_names_its_arguments(package):
+    module, lacking = importlib.import_module(package), {}
+    for name in module.__all__:
+        if not callable(thing := getattr(module, name)):
+            continue
+        text = thing.__doc__ or ""
+        if not text or text.startswith(f"{name}("):  # a dataclass gives itself its signature
+            lacking[name] = "a docstring"
+        elif not (isinstance(thing, type) and issubclass(thing, BaseException)):
+            arguments = inspect.signature(thing).parameters
+            if absent := [a for a in arguments if not re.search(rf"\b{a}\b", text) and a != "p"]:
+                lacking[name] = absent
+    assert lacking == {}

@@ -4,7 +4,8 @@
     sum         a head adds, where attention would average
     logarithm   a GELU feed-forward takes a logarithm, so that sums can multiply
 
-They need one *start token*, which matches every other. docs/circuits.md proves each bound.
+They need one *start token*, which matches every other.
+docs/explanation/circuits.md proves each bound.
 """
 
 import math

@@ -88,7 +88,7 @@ def evaluate(
         progress: Is called with (sizes done, sizes in all).
 
     Returns:
-        A `Score` for each number of rows, under the names that docs/training.md lists.
+        A `Score` for each number of rows, under the names that docs/guides/training.md lists.
     """
     graph, task, answer = _scored(model, graph)
     settings = Settings(**overridden(vars(task), given_prior(table_prior, dirichlet)))

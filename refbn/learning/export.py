@@ -1,4 +1,7 @@
-"""A model as dense named arrays, for another framework. docs/export.md describes the file."""
+"""A model as dense named arrays, for another framework.
+
+docs/guides/export.md describes the file.
+"""
 
 import math
 from typing import Any

@@ -21,7 +21,7 @@ from refbn.nn.layer import Array
 
 
 def probe(model: Model, *, rows: int = 100, episodes: int = 2000, seed: int = 0) -> Score:
-    """Means and standard errors, under the names that docs/training.md explains."""
+    """Means and standard errors, under the names that docs/guides/training.md explains."""
     task = task_of(model)
     require_count("rows", rows)
     if not rows:

@@ -57,7 +57,8 @@ def train(
         resume: The checkpoint must exist, and supplies the settings. A finished one is returned as
             it is, or extended if `steps` is more than it has had in all.
         progress: Is called with (steps done, steps in all).
-        given: The settings in docs/training.md, such as `steps` and `width`. `table_prior` may be
+        given: The settings in docs/guides/training.md, such as `steps` and `width`.
+            `table_prior` may be
             a function `draw(graph, rng)` that gives a `Network`.
 
     Returns:

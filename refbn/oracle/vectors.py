@@ -1,4 +1,7 @@
-"""Test vectors, for code in a language that Python cannot call. See docs/oracle.md."""
+"""Test vectors, for code in a language that Python cannot call.
+
+See docs/guides/check-a-kernel.md.
+"""
 
 import itertools
 import json

@@ -2,7 +2,7 @@
 
 That is the MLE of an order-k chain: among earlier places that follow the last k tokens, the share
 that holds each token. Both models bring each place its k predecessors, and then count as the main
-path's construction does. docs/constructions.md derives their sharpness.
+path's construction does. docs/explanation/constructions.md derives their sharpness.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""One save and one load for every checkpoint. docs/formats.md describes the file."""
+"""One save and one load for every checkpoint. docs/reference/formats.md describes the file."""
 
 import json
 import os

@@ -26,7 +26,7 @@ def test_python_recipes(tmp_path, library):
 
 
 def test_the_recipe_for_any_kernel(tmp_path):
-    write_recipes(tmp_path, "matches.md")
+    write_recipes(tmp_path, "guides/any-kernel.md")
     runpy.run_path(tmp_path / "test_swiglu_kernel.py")["test_swiglu"](torch.bfloat16)
 
 
@@ -49,7 +49,7 @@ def test_the_serving_recipes_on_stand_ins(tmp_path, monkeypatch, name):
 
 def test_the_c_recipe(tmp_path):
     shutil.copy(ROOT / "tests/peers/attention.c", tmp_path)
-    (script,) = blocks(ROOT / "docs/oracle.md", "bash")
+    (script,) = blocks(ROOT / "docs/guides/check-a-kernel.md", "bash")
     env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     assert "PASSED" in subprocess.check_output(
         ["bash", "-ec", script], cwd=tmp_path, env=env, text=True
@@ -70,10 +70,17 @@ GRAPH = refbn.Graph({"C": ["x", "y", "z"], "A": ["0", "1"], "B": ["0", "1"]}, {"
     ],
 )
 def test_the_export_recipe(tmp_path, make):
-    write_recipes(tmp_path, "export.md")
+    write_recipes(tmp_path, "guides/export.md")
     predict, model = runpy.run_path(str(tmp_path / "torch_port.py"))["predict"], make()
     refbn.export_model(model, path := tmp_path / "e.npz")
     rows = np.random.default_rng(0).integers(model.graph.sizes, size=(40, len(model.graph.names)))
     for target in model.graph.names:
         for query, ours in zip(rows[:3], model.predict(rows, rows[:3], target), strict=True):
             assert predict(path, rows, query, target).numpy() == pytest.approx(ours, abs=1e-6)
+
+
+def test_the_port_in_the_guide(tmp_path, run):
+    write_recipes(tmp_path, "guides/check-a-port.md")
+    check = "check", "my_port.py:hidden_states", "--model", "distilbert/distilgpt2"
+    status, out, _ = run(*check, "--set", "lengths=7,70")
+    assert (status, "block 2" in out, "0.99 times" in " ".join(out.split())) == (1, True, True)

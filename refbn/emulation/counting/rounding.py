@@ -1,4 +1,7 @@
-"""What float64 adds to a construction's error. docs/constructions.md derives each term."""
+"""What float64 adds to a construction's error.
+
+docs/explanation/constructions.md derives each term.
+"""
 
 import math
 

@@ -1,4 +1,4 @@
-"""refbn's own network file. docs/formats.md describes it."""
+"""refbn's own network file. docs/reference/formats.md describes it."""
 
 import json
 from collections.abc import Iterator

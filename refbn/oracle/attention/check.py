@@ -42,7 +42,7 @@ def check_attention(
 
     It exercises the options that the signature names: mask, bias, causal, scale, window, softcap
     and sinks. Gradients are checked too if fn returns (out, backward), or if backward= is given.
-    docs/oracle.md lists the presets and settings.
+    docs/guides/check-a-kernel.md lists the presets and settings.
     """
     return _check(BATCH, fn, dtype, accumulator, {"preset": preset, **settings})
 

@@ -1,7 +1,8 @@
 """The typical-error test: is a result much further off than rounding usually leaves it?
 
 A proven bound must let every rounding err the same way. They seldom do, so in half precision the
-bound can be as large as the value. This test is statistical instead. See docs/rounding.md.
+bound can be as large as the value. This test is statistical instead.
+See docs/explanation/rounding.md.
 
 Let z be the error and x the right value, both over the typical error. The root mean square of z
 over m independent rows is at most 1 + DEVIATIONS / sqrt(m). And z has next to no slope against x.

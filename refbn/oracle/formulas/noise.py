@@ -1,4 +1,4 @@
-"""Rounding, as random noise on a computation in float64. See docs/rounding.md.
+"""Rounding, as random noise on a computation in float64. See docs/explanation/rounding.md.
 
 An operation is one of three sorts:
 

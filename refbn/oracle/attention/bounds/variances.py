@@ -1,4 +1,6 @@
-"""How far an honest kernel usually is from the reference, for each element. See docs/rounding.md.
+"""How far an honest kernel usually is from the reference, for each element.
+
+See docs/explanation/rounding.md.
 
 To store x is to multiply it by 1 + e, with e uniform within u. That adds the variance r x^2, where
 r = u^2 / 3. Independent errors add in variance, so var(A b) = A^2 var(b), squared by elements.

@@ -1,4 +1,6 @@
-"""How far an honest kernel can be from the reference, for each element. See docs/rounding.md.
+"""How far an honest kernel can be from the reference, for each element.
+
+See docs/explanation/rounding.md.
 
 e_x bounds the error of x. u is the roundoff of what is stored, w that of sums, eta an underflow.
 """

@@ -113,10 +113,9 @@ function start() {
   byId("target").addEventListener("input", ({ target: { selectedIndex } }) => showTarget(selectedIndex, likeliestParents(selectedIndex)));
   for (const id of ["sharpness", "head", "matrix"]) byId(id).addEventListener("input", draw);
   // A notebook loads the page before it gives the frame a size, and may then send no resize event.
-  let width = document.body.clientWidth;
   new ResizeObserver(() => {
-    if (width === document.body.clientWidth) return;
-    width = document.body.clientWidth;
+    if (pageWidth === document.body.clientWidth) return;
+    pageWidth = document.body.clientWidth;
     drawGraph(currentView(), clickTarget);
     draw();
   }).observe(document.querySelector("h1"));

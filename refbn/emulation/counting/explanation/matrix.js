@@ -145,10 +145,11 @@ function frameMatrix(holder, down, across, what, view) {
   };
 }
 
+let pageWidth = document.body.clientWidth; // kept, since reading it again would force a layout
 const framed = new Map(); // for each holder: [what its frame depends on, the function that fills it]
 
 function drawMatrix(holder, number, full, down, across, what, view) {
-  const key = JSON.stringify([what, view.target, document.body.clientWidth, down[0]]);
+  const key = JSON.stringify([what, view.target, pageWidth, down[0]]);
   if (framed.get(holder)?.[0] !== key) framed.set(holder, [key, frameMatrix(holder, down, across, what, view)]);
   framed.get(holder)[1](number, full);
 }

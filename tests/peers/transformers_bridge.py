@@ -130,7 +130,11 @@ def all_in_float64(model):
 
 def in_dtype(folder, dtype, attention="eager"):
     """Loaded in the dtype. A cast would round the rotary frequencies too."""
-    return published(folder, getattr(torch, dtype), attn_implementation=attention)
+    model = published(folder, getattr(torch, dtype), attn_implementation=attention)
+    for module in model.modules():  # on a CPU, half precision is 8 times faster in this layout
+        if isinstance(module, transformers.Conv1D):
+            module.weight.data = module.weight.data.T.contiguous().T
+    return model
 
 
 @contextmanager

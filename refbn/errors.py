@@ -16,11 +16,14 @@ _flags: ContextVar[Collection[str] | None] = ContextVar("flags", default=None)
 
 
 class InputError(ValueError):
-    """The input cannot be used. The message names the cause."""
+    """The input cannot be used. This is a `ValueError` whose message names the cause."""
 
 
 class Diverged(InputError):
-    """Training left the range of numbers. The cause is nearly always the learning rate."""
+    """Training ran away: a loss, a gradient or a weight grew too large or is not finite.
+
+    This is an `InputError`, because the cause is nearly always the learning rate.
+    """
 
 
 class ClosedFormError(RuntimeError):
@@ -28,7 +31,10 @@ class ClosedFormError(RuntimeError):
 
 
 class InputNotice(UserWarning):
-    """The input was used, but in a way that its owner should hear about."""
+    """A warning that the input was used, but perhaps not in the way that you meant.
+
+    The manual calls these warnings notices. Python's `warnings` module can filter them.
+    """
 
 
 def notify(message: str) -> None:

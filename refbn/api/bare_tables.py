@@ -26,7 +26,14 @@ from refbn.randomness import Seed, independent
 
 
 def bdeu(graph: Graph, rows: Data, *, ess: float = ESS) -> float:
-    """ln P(rows | graph), with the tables integrated out. Their prior is worth `ess` rows."""
+    """Compute the BDeu score of a graph: ln P(rows | graph), with the tables integrated out.
+
+    Args:
+        graph: The graph to score.
+        rows: An (N, M) array of state indices, or a table. No cell may be missing.
+        ess: The equivalent sample size. The prior spreads this many imaginary rows evenly over the
+            cells of each table.
+    """
     return scoring.bdeu(graph, rows_from(require_type(graph, Graph), rows), ess)
 
 
@@ -50,13 +57,37 @@ def discover(
     rng: Seed = 0,
     progress: Progress | None = None,
 ) -> Discovery:
-    """The graph with the best BDeu score, and its tables, from a path, columns or a DataFrame.
+    """Search for the graph with the best BDeu score on a table, and fit its tables.
 
-    `required` and `forbidden` are (parent, child) pairs. Columns in `ignore` are left out, and
-    those in `keep` have each value as a state. `bins` is how many to cut numbers and dates into,
-    or maps columns to such a number or to a list of cuts. `missing` is "em", "skip", or "state" if
-    a gap is a value of its own. `scores` is "counting", or "transformer" for the closed form of the
-    structure construction, which is checked against its weights.
+    Args:
+        data: The table: a path, a mapping of columns, a list of named rows or a DataFrame.
+        max_parents: The most parents that a variable may have.
+        ess: The equivalent sample size of the score's prior. A larger one gives more edges.
+        order: All the variables, in an order that every edge must follow.
+        required: The (parent, child) pairs that must be edges.
+        forbidden: The (parent, child) pairs that must not be edges.
+        ignore: The columns to leave out.
+        keep: The columns in which each value is a state, even if they would otherwise be left out
+            or cut into bins.
+        bins: How many bins to cut numbers and dates into. It may also map each column to its own
+            number, or to a list of the values at which to cut.
+        missing: The rule for missing cells. "em" draws them for the search and fits the tables by
+            EM, "skip" searches on the whole rows alone, and "state" reads a gap as a value.
+        prior: The pseudo-count for fitting the tables. The default is the score's own prior.
+        scores: "counting", or "transformer" to take the scores from the closed form of the
+            structure construction, which is checked against its weights.
+        header, encoding, rename: As for `load_rows`.
+        rng: A seed or a NumPy generator, for drawing gaps and for a search that is not exact.
+        progress: Is called with (steps done, steps in all).
+
+    Returns:
+        A `Discovery`.
+
+    >>> import refbn
+    >>> net = refbn.load_network("sprinkler")
+    >>> found = refbn.discover(refbn.to_columns(net.graph, refbn.sample(net, 2000, rng=0)))
+    >>> sorted(found.graph.parents["wet"])
+    ['rain', 'sprinkler']
     """
     return discover_with(
         data,
@@ -112,9 +143,19 @@ def compare(
     rename: Mapping[str, str] | None = None,
     rng: Seed = 0,
 ) -> Resemblance:
-    """How alike two tables are, beside two halves of the real one. Columns are read as by discover.
+    """Measure how alike two tables are, beside how alike two halves of the real one are.
 
-    It measures likeness, and promises no privacy.
+    The result says nothing about privacy: a new table with few copies may still reveal real rows.
+
+    Args:
+        real: The real table. Its columns are read as `discover` reads them.
+        new: The table to compare with it, which is cut into the real table's bins.
+        ignore, keep, bins: As for `discover`.
+        header, encoding, rename: As for `load_rows`.
+        rng: A seed or a NumPy generator, for halving the real table.
+
+    Returns:
+        A `Resemblance`.
     """
     wishes = Wishes(ignore, keep, bins)
     return compare_with(real, new, ReadOptions(encoding, rename, header=header, wishes=wishes), rng)

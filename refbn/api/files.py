@@ -28,10 +28,18 @@ from refbn.randomness import Seed, independent
 
 
 def load_network(source: Path, *, rng: Seed = None, encoding: str | None = None) -> Network:
-    """A built-in network by name, or a network file.
+    """Read a network from a file, or get a built-in one by name.
 
-    A bare graph (a model string, an edge list, chain, tree or general) has no tables. Given `rng`,
-    it becomes a binary network with random ones. `encoding` is as for load_rows.
+    Args:
+        source: A built-in name such as "asia", or the path of a network file.
+        rng: A seed or a NumPy generator, which a bare graph needs. A bare graph (a model string
+            such as "[A][B|A]", an edge list, "chain", "tree" or "general") has no tables, so it
+            becomes a network of binary variables with random ones.
+        encoding: The encoding of a file that is not Unicode.
+
+    >>> import refbn
+    >>> refbn.load_network("asia")
+    <Network of 8 variables and 8 edges>
     """
     found = resolve(source, encoding)
     if isinstance(found, Network):
@@ -55,12 +63,20 @@ def load_graph(
     bins: BinsWanted = None,
     missing: str | None = None,
 ) -> Graph:
-    """The graph of anything that load_network takes.
+    """Read the graph of a network, or a bare graph, which has edges but no states or tables.
 
-    A bare graph takes its states from `data`, and is binary without it. A network keeps the states
-    that it declares, unless `states_from_data` is set. `bins` cuts columns of numbers or dates as
-    in discover. With missing="state", a variable gets a state for the gaps in its column.
-    `encoding`, `rename`, `latent` and `header` are as for load_rows.
+    Args:
+        source: Anything that `load_network` takes, including a model string such as "[A][B|A]".
+        data: A table. A bare graph takes its states from it, and is binary without it. The
+            arguments below, other than `encoding`, are about this table.
+        states_from_data: Take a network's states from the table too, in place of its own.
+        encoding, rename, latent, header: As for `load_rows`.
+        bins: Cuts columns of numbers or dates into bins, as for `discover`.
+        missing: With "state", a variable gets a state for the gaps in its column.
+
+    >>> import refbn
+    >>> refbn.load_graph("[A][B|A]").parents["B"]
+    ('A',)
     """
     found = resolve(source, encoding)
     declared = found.graph if isinstance(found, Network) else found
@@ -93,28 +109,55 @@ def load_rows(
     header: bool = True,
     unknown: str = "refuse",
 ) -> Rows:
-    """State indices from a table of state names: a path, a mapping of columns or a DataFrame.
+    """Read a table of state names as rows of state indices.
 
-    `encoding` is that of a file that is not Unicode. `rename` maps columns to their variables.
-    `latent` names the variables that are never observed, or maps them to their numbers of states.
-    With header=False, a file's columns are V1, V2 and so on. With unknown="missing", a cell that is
-    no state of its variable is read as a gap, with a notice.
+    Every function that takes rows also takes a table, so you need this one only for its options or
+    to see the array. A table holds state names, never indices. Booleans go by the states' names,
+    such as "yes" and "no". With other names False is the first state, with a notice. A masked cell
+    is missing.
+
+    Args:
+        graph: The variables and the names of their states.
+        data: The table: a path, a mapping of columns, a list of named rows or a DataFrame.
+        encoding: The encoding of a file that is not Unicode.
+        rename: Maps the names of columns to the names of their variables.
+        latent: Lists the variables that have no column because they are never observed, or maps
+            them to their numbers of states.
+        header: With False, a file has no header, and its columns are V1, V2 and so on.
+        unknown: What to do with a cell that is no state of its variable. "refuse" raises
+            `InputError`, and "missing" reads it as a gap, with a notice.
+
+    Returns:
+        An (N, M) array of state indices in the order of `graph.names`, with -1 for a missing cell.
+
+    >>> import refbn
+    >>> refbn.load_rows(refbn.Graph({"rain": ["yes", "no"]}), {"rain": ["no", "yes"]}).tolist()
+    [[1], [0]]
     """
     table = as_columns(require_type(graph, Graph), data)
     return read_rows(graph, table, ReadOptions(encoding, rename, latent, header, unknown=unknown))
 
 
 def save_network(network: Network, path: Path, *, portable: bool = False) -> None:
-    """Write .bif or .json, by the path's extension; add .gz to compress.
+    """Write a network to a file.
 
-    With `portable`, names that pgmpy or pyAgrum would not read are changed, with a notice of each.
+    Args:
+        network: The network to write.
+        path: Its extension, .bif or .json, chooses the format. Add .gz to compress the file.
+        portable: Change the names that pgmpy or pyAgrum would not read, with a notice of each.
     """
     formatter, network = network_formatter(path), require_type(network, Network)
     write_text(path, formatter(with_portable_names(network) if portable else network))
 
 
 def save_rows(graph: Graph, rows: Data, path: Path) -> None:
-    """Write CSV with state names, or tab-separated text for .tsv; add .gz to compress."""
+    """Write rows to a file, as a table of state names.
+
+    Args:
+        graph: The variables and the names of their states.
+        rows: An (N, M) array of state indices with -1 for a missing cell, or a table.
+        path: The file is CSV, or tab-separated if the extension is .tsv. Add .gz to compress it.
+    """
     delimiter = delimiter_for(path)
     write_text(path, format_rows(graph, [rows_from(require_type(graph, Graph), rows)], delimiter))
 
@@ -122,10 +165,22 @@ def save_rows(graph: Graph, rows: Data, path: Path) -> None:
 def to_columns(
     graph: Graph, rows: Data, *, like: Data = None, rng: Seed = None
 ) -> dict[str, list[Any]]:
-    """Each variable's state names, with None for an empty cell. This undoes load_rows.
+    """Turn rows of state indices into columns of state names. This undoes `load_rows`.
 
-    `like` is the real table. The values are then as it has them: numbers, dates or booleans. For a
-    bin, one is drawn between neighbouring real values in that bin, at the column's precision.
+    Args:
+        graph: The variables and the names of their states.
+        rows: An (N, M) array of state indices with -1 for a missing cell, or a table.
+        like: The real table. The values are then numbers, dates or booleans, as they are there. In
+            place of a bin, a value is drawn between neighbouring real values in that bin, at the
+            column's precision.
+        rng: A seed or a NumPy generator, for those draws.
+
+    Returns:
+        A list for each variable, with None for a missing cell. `pandas.DataFrame` takes the result.
+
+    >>> import refbn
+    >>> refbn.to_columns(refbn.Graph({"rain": ["yes", "no"]}), [[1], [0], [-1]])
+    {'rain': ['no', 'yes', None]}
     """
     rows = rows_from(require_type(graph, Graph), rows)
     options, generator = ReadOptions(unknown="missing", is_partial=True), independent(rng, 3)

@@ -46,11 +46,20 @@ def emulate(
     rng: Seed = 0,
     progress: Progress | None = None,
 ) -> Network:
-    """The network that the model's predictions define, given these rows as its prompt.
+    """Return the network whose tables are the model's predictions from the rows in its prompt.
 
-    With `plain`, every query goes through the whole forward pass by its definition, which takes
-    time in N^2. Otherwise the answers are those of model.predict. `steps`, `start`, `tolerance`
-    and `rng` are for a model that runs EM, as in fit.
+    Args:
+        model: A constructed or trained model.
+        rows: The prompt, as an (N, M) array of state indices or as a table.
+        plain: Run each query through the forward pass as it is defined, which takes time in N^2. By
+            default the answers are those of `model.predict`.
+        steps, start, tolerance, rng: For a model that runs EM, as in `fit`.
+        progress: Is called with (steps done, steps in all).
+
+    >>> import refbn
+    >>> model = refbn.construct(refbn.load_graph("[A][B|A]"))
+    >>> refbn.emulate(model, [[0, 0], [0, 0], [0, 1], [1, 1]]).tables["A"].round(9)
+    array([0.75, 0.25])
     """
     model, rows = prompt_for(model, rows)
     design = model.design.prepare(rows, rng, steps=steps, start=start, tolerance=tolerance)
@@ -72,10 +81,19 @@ def generate(
     tolerance: float | None = None,
     progress: Progress | None = None,
 ) -> Rows:
-    """n new rows from the model, one variable at a time, given these rows as its prompt.
+    """Let a model write new rows like those in its prompt, one variable at a time.
 
-    With `given`, they are drawn as by sample, from the network that emulate returns. The other
-    keywords are as for emulate.
+    Args:
+        model: A constructed or trained model.
+        rows: The prompt, as an (N, M) array of state indices or as a table.
+        n: The number of new rows.
+        rng: A seed or a NumPy generator, for the new rows and for a random start of EM.
+        given: Maps variables to the names of their observed states. The rows are then drawn as by
+            `sample`, from the network that `emulate` returns.
+        plain, steps, start, tolerance, progress: As for `emulate`.
+
+    Returns:
+        An (n, M) array of state indices.
     """
     matched, rows = prompt_for(model, rows)
     if matched.graph != model.graph:
@@ -99,10 +117,15 @@ def trace(
     steps: int | None = None,
     start: Network | str | None = None,
 ) -> tracing.Trace:
-    """The plain pass for one query, with every stream and every attention weight.
+    """Run the plain forward pass for one query, and return a `Trace` of all that happens in it.
 
-    The query is a row of state indices, or maps some variables to the names of their states. Each
-    one that it leaves out then gets the commonest state among the rows that agree so far.
+    Args:
+        model: A constructed or trained model.
+        rows: The prompt, as an array of state indices or as a table. It may have 4,096 rows.
+        query: A row of state indices, or a mapping from variables to state names. A variable that
+            the mapping leaves out gets its commonest state among the rows that agree so far.
+        target: The variable to predict.
+        steps, start: For a model that runs EM, as in `fit`.
     """
     model, rows = prompt_for(model, rows)
     given: Any = query
@@ -126,8 +149,20 @@ def explain(
     name: str = "",
     progress: Progress | None = None,
 ) -> ExplainReport:
-    """One prediction, step by step. The keywords are the flags of `refbn explain`; `truth` is the
-    network that the rows came from, if it is known, and `name` goes in the page's title."""
+    """Follow one prediction through a model, and return the steps as an `ExplainReport`.
+
+    Args:
+        model: A constructed, edited or trained model.
+        rows: The prompt, as an (N, M) array of state indices or as a table.
+        target: The variable to predict. By default it has a small table and several parents.
+        given: Maps variables to the names of their states in the query, as for `trace`.
+        sharpness: Replaces a construction's sharpness. For an edited or trained model, it
+            multiplies the scores of the last block.
+        truth: The network that the rows came from, if it is known. The report shows its answer.
+        steps, start: For a model that runs EM, as in `fit`.
+        name: A name for the table, which goes in the page's title.
+        progress: Is called with (steps done, steps in all).
+    """
     model, indices = prompt_for(model, rows)
     if not isinstance(given, Mapping | None):
         raise InputError(f"given must map variables to states, not be {excerpt(given)}")
@@ -171,7 +206,24 @@ def held_out(
     seed: int = 0,
     progress: Progress | None = None,
 ) -> list[Score]:
-    """Log-loss on held-out rows of a table, beside counting, for each context size in `rows`."""
+    """Score a model on real rows that its prompt did not hold, beside four kinds of counting.
+
+    The score is the mean log-loss of a cell, in nats. Each `Score` has it for the `model`, and for
+    counts that are smoothed by `add_one`, by `add_half`, by the prior of `bdeu` and by a
+    `hierarchical` Dirichlet prior. `gain` is the loss of `add_one` minus the model's, so above 0
+    the model is better. `gain_add_half`, `gain_bdeu` and `gain_hierarchical` are the other gains.
+
+    Args:
+        model: A constructed or trained model.
+        data: An (N, M) array of state indices, or a table.
+        rows: The numbers of rows in the prompt. By default they go from 10 to 500, if they fit.
+        splits: How many times the prompt and up to 200 whole held-out rows are drawn at random.
+        seed: The seed of those draws.
+        progress: Is called with (splits done, splits in all), counted over all the sizes.
+
+    Returns:
+        A `Score` for each number of rows. Its standard errors are over the splits.
+    """
     return score_held_out(*prompt_for(model, data), rows, splits, seed, progress)
 
 

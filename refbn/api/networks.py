@@ -31,10 +31,22 @@ from refbn.randomness import Seed
 def sample(
     network: Network, n: int, *, rng: Seed = None, given: Given = None, do: Given = None
 ) -> Rows:
-    """n independent rows of state indices, with columns in graph.names order.  -> (n, M)
+    """Draw independent rows from a network, each variable after its parents.
 
-    `given` maps some variables to the names of their states. The rows are then drawn from the exact
-    posterior, however rare that evidence is. `do` is as for query.
+    Args:
+        network: The network to draw from.
+        n: The number of rows.
+        rng: A seed or a NumPy generator. With None, the rows differ from call to call.
+        given: Maps variables to the names of their observed states. The rows are then drawn from
+            the exact posterior, however rare that evidence is.
+        do: Maps variables to the states that an intervention sets, as for `query`.
+
+    Returns:
+        An (n, M) array of state indices, with a column for each of `graph.names`.
+
+    >>> import refbn
+    >>> refbn.sample(refbn.load_network("sprinkler"), 5, rng=0).shape
+    (5, 4)
     """
     network, evidence = after_doing(network, do, given)
     return inference.sample_given(network, n, evidence, rng)
@@ -49,11 +61,24 @@ def query(
     data: Data = None,
     progress: Progress | None = None,
 ) -> Table:
-    """The exact posterior of a variable, or the joint one of several, with an axis for each.
+    """Compute the exact posterior distribution of one variable, or of several jointly.
 
-    `do` maps variables to the states that an intervention sets. That means something only if the
-    edges are causes. With `data`, an array or a table, the answer has a first axis for its rows,
-    and each is the posterior given that row's other cells. `given` and `do` hold for every row.
+    Args:
+        network: The network to ask.
+        targets: The name of a variable, or a list of names.
+        given: Maps variables to the names of their observed states.
+        do: Maps variables to the states that an intervention sets. It cuts them off from their
+            parents, which means something only if the edges are causes.
+        data: Rows or a table. Each row is then answered given its own cells, other than the
+            targets'. `given` and `do` hold for every row.
+        progress: Is called with (steps done, steps in all).
+
+    Returns:
+        Probabilities, with an axis for each target. With `data`, a first axis is for its rows.
+
+    >>> import refbn
+    >>> refbn.query(refbn.load_network("asia"), "smoke", given={"lung": "yes"}).round(3)
+    array([0.909, 0.091])
     """
     network, evidence = after_doing(network, do, given)
     graph, names = network.graph, as_targets(network.graph, targets)
@@ -67,7 +92,7 @@ def query(
 
 
 def after_doing(network: Network, do: Given, given: Given) -> tuple[Network, dict[str, int]]:
-    """(the network after the intervention, the evidence)"""
+    """Return the network after the intervention, and the evidence as state indices."""
     graph = require_type(network, Network).graph
     done, evidence = as_evidence(graph, do, "do"), as_evidence(graph, given)
     if both := [name for name in done if evidence.get(name, done[name]) != done[name]]:
@@ -123,13 +148,34 @@ def impute(
     most_likely: bool = False,
     progress: Progress | None = None,
 ) -> Rows:
-    """The rows with their missing cells drawn from the posterior, or set to its joint mode."""
+    """Fill in the missing cells of each row, by drawing them together from their posterior.
+
+    Args:
+        network: The network that gives the posterior.
+        rows: An (N, M) array of state indices with -1 for a missing cell, or a table.
+        rng: A seed or a NumPy generator.
+        most_likely: Take each row's most probable completion instead of a random one.
+        progress: Is called with (steps done, steps in all).
+
+    Returns:
+        An (N, M) array of state indices, with no missing cell.
+    """
     rows = rows_from(require_type(network, Network).graph, rows)
     return inference.impute(network, rows, rng, most_likely, progress)
 
 
 def expected_counts(network: Network, rows: Data) -> dict[str, Table]:
-    """The E-step: how many rows fall in each cell of each table, on average over their gaps."""
+    """Count the rows in each cell of each table, on average over the ways to fill their gaps.
+
+    This is the E-step of expectation maximisation (EM).
+
+    Args:
+        network: The network that says how likely each way to fill a row is.
+        rows: An (N, M) array of state indices with -1 for a missing cell, or a table.
+
+    Returns:
+        An array for each variable, by name, with the shape of its table.
+    """
     graph = require_type(network, Network).graph
     rows = rows_from(graph, rows)
     batches = in_batches(graph, rows)
@@ -150,12 +196,36 @@ def fit(
     rng: Seed = 0,
     progress: Progress | None = None,
 ) -> Network:
-    """The MLE; `prior` is a pseudo-count per cell. `rows` is an array or a table.
+    """Estimate a graph's tables from rows. By default this is the MLE, found by counting.
 
-    missing="skip" counts, and leaves a row out of the tables for which it lacks a cell. So does the
-    default, with a notice. missing="em" uses every cell, and returns an EMFit. It takes `steps`
-    steps, or as many as convergence needs, from `start`: a network, "uniform" or "random".
-    missing="state" adds a state for the gaps of each variable that has some, and then counts.
+        P(x | parents) = (count(parents, x) + prior) / (count(parents) + prior * states)
+
+    A combination of the parents' states that no row shows gets the uniform distribution.
+
+    Args:
+        graph: The variables and their parents.
+        rows: An (N, M) array of state indices with -1 for a missing cell, or a table.
+        prior: A pseudo-count that is added to every cell.
+        missing: The rule for missing cells. "skip" leaves a row out of the tables for which it
+            lacks a cell, and the default does the same with a notice. "em" uses every cell, by
+            expectation maximisation (EM). "state" adds a state for the gaps of each variable that
+            has some, and then counts.
+        steps: The number of steps of EM. By default it runs until it converges, or stops at 1,000
+            steps with a notice.
+        start: Where EM starts: a network, "uniform" or "random". The default is uniform, or random
+            if a variable is never observed but something below it is.
+        tolerance: EM has converged when a step moves no row's log-probability by more than this.
+            The default is 1e-7.
+        rng: A seed or a NumPy generator, for a random start.
+        progress: Is called with (steps done, steps in all) while EM runs.
+
+    Returns:
+        A `Network`. With `missing="em"` it is an `EMFit`.
+
+    >>> import refbn
+    >>> graph = refbn.Graph({"rain": ["yes", "no"], "wet": ["yes", "no"]}, {"wet": ["rain"]})
+    >>> refbn.fit(graph, [[0, 0], [0, 0], [0, 1], [1, 1]]).tables["rain"]
+    array([0.75, 0.25])
     """
     by_em = missing is not None and em.uses_em(missing)
     schedule = Schedule(steps, start, tolerance, rng)

@@ -124,12 +124,20 @@ class Reader:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BookBacktest:
-    """On the test period."""
+    """Each model's predictions of the next move in the test period, from `backtest_order_book`.
 
-    n_snapshots: int  # in the whole file
-    n_moves: int  # that the test snapshots wait for
-    up: Array  # whether the next move was up
-    probabilities: dict[str, Array]  # each model's probability of that
+    Attributes:
+        n_snapshots: The number of usable snapshots in the whole file.
+        n_moves: The number of moves that the test snapshots wait for. Several may wait for one.
+        up: For each test snapshot, whether the next move of the mid-price was up.
+        probabilities: Each model's probability of that, for each test snapshot. The models are
+            "transformer", "imbalance" and "majority".
+    """
+
+    n_snapshots: int
+    n_moves: int
+    up: Array
+    probabilities: dict[str, Array]
 
     def __repr__(self) -> str:
         return f"<BookBacktest on {len(self.up):,} of {self.n_snapshots:,} snapshots>"
@@ -144,7 +152,17 @@ def backtest_order_book(
     encoding: str | None = None,
     progress: Progress | None = None,
 ) -> BookBacktest:
-    """Train on the first part of a file of snapshots, and predict the moves of the last."""
+    """Train on the first snapshots of an order book, and predict the price's moves in the last.
+
+    Args:
+        path: LOBSTER's orderbook file or Tardis's book snapshots, with at least 50 moves.
+        steps: The number of training steps.
+        seed: The seed of the initial weights and of the batches.
+        decimal, encoding, progress: As for `backtest`.
+
+    Returns:
+        A `BookBacktest`.
+    """
     require_count("seed", seed)
     return compare(read_books(path, decimal, encoding), steps, seed, progress)
 

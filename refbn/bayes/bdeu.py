@@ -27,7 +27,7 @@ MAX_CONFIGURATIONS = 1e200
 
 
 def require_ess(ess: float) -> None:
-    """Above this range, the two values of ln Gamma share too many digits to be subtracted."""
+    """Refuse an ess out of range. For a large one, subtracting the ln Gammas loses the digits."""
     require_number("ess", ess, least=1e-6, most=1e6)
 
 
@@ -41,7 +41,7 @@ def require_whole(graph: Graph, rows: Rows) -> None:
 
 
 def pseudo_count(graph: Graph, names: Sequence[str], ess: float) -> float:
-    """a_T"""
+    """The pseudo-count a_T that the prior gives to each configuration of a set T of variables."""
     if (size := math.prod(len(graph.states[name]) for name in names)) > MAX_CONFIGURATIONS:
         raise InputError(f"{listing(names)} have more than {MAX_CONFIGURATIONS:g} configurations")
     return ess / size
@@ -53,7 +53,7 @@ def log_rising(a: float, n: Rows) -> Table:
 
 
 def set_score(graph: Graph, rows: Rows, names: Sequence[str], ess: float) -> float:
-    """G_T"""
+    """The set score G_T of the formula above."""
     _, configuration = merge(rows[:, [graph.column(name) for name in names]])
     return math.fsum(log_rising(pseudo_count(graph, names, ess), np.bincount(configuration)))
 
@@ -71,7 +71,7 @@ def bdeu(graph: Graph, rows: Rows, ess: float) -> float:
 
 
 def parent_sets(graph: Graph, target: str, max_parents: int) -> list[tuple[str, ...]]:
-    """Every set of so many of the variables before the target in graph.order, or of fewer."""
+    """Every set of at most max_parents variables that come before the target in graph.order."""
     earlier = sorted(graph.earlier(target), key=graph.column)
     sizes = range(min(max_parents, len(earlier)) + 1)
     return [parents for n in sizes for parents in itertools.combinations(earlier, n)]

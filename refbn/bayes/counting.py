@@ -37,4 +37,5 @@ def estimate(graph: Graph, counts: Mapping[str, NDArray[np.int64]], prior: float
 
 
 def fit(graph: Graph, rows: Rows, *, prior: float = 0.0) -> Network:
+    """Count the rows for each variable, and normalise the counts into its table."""
     return estimate(graph, {name: count(graph, rows, name) for name in graph.names}, prior)

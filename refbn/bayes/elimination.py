@@ -8,8 +8,8 @@ forward pass sums the product of all factors over every combination x, one varia
 Z is linear in each entry of a factor, so d ln Z / d ln f(entry) is the share of Z that comes from
 the combinations that use this entry. That share is the entry's posterior probability.
 
-Factors hold logarithms. Rescaling plain numbers would not do: a thousand witnesses can push a state
-below the smallest float, before the next thousand bring it back.
+Factors hold logarithms. Rescaling plain numbers would not do: a thousand observations can push a
+state's probability below the smallest float, before the next thousand bring it back.
 """
 
 import string
@@ -39,7 +39,7 @@ Remove: TypeAlias = Callable[[Table], tuple[Table, Table]]
 
 
 def sum_out(logs: Table) -> tuple[Table, Table]:
-    """(ln sum exp(logs), softmax(logs)) along axis 0. The second is the gradient of the first."""
+    """Return ln sum exp(logs) along axis 0, and its gradient, which is softmax(logs)."""
     peak = _finite(logs.max(axis=0))
     weights = logs - peak
     np.exp(weights, out=weights)
@@ -50,7 +50,7 @@ def sum_out(logs: Table) -> tuple[Table, Table]:
 
 
 def max_out(logs: Table) -> tuple[Table, Table]:
-    """(max(logs), a 1 at the first largest) along axis 0. Again the second is the gradient."""
+    """Return max(logs) along axis 0, and its gradient, which is 1 at the first largest entry."""
     return logs.max(axis=0), np.equal.outer(np.arange(len(logs)), logs.argmax(axis=0)) * 1.0
 
 
@@ -123,5 +123,5 @@ def _marginal(array: Table, names: Sequence[str], kept: Sequence[str]) -> Table:
 
 
 def _finite(peak: Table) -> Table:
-    """What to subtract. It is 0 where all is impossible, because -inf - -inf is NaN."""
+    """The shift to subtract, with 0 in place of -inf, because -inf - -inf is NaN."""
     return np.where(peak == -np.inf, 0, peak)

@@ -42,7 +42,7 @@ def uses_em(rule: str) -> bool:
 
 
 def gaps_are_states(rule: str | None) -> bool:
-    """Under this rule no cell is missing: each spelling of a gap is read as one more state."""
+    """Whether the rule for missing cells reads each spelling of a gap as one more state."""
     return rule is not None and not uses_em(rule) and rule == "state"
 
 
@@ -60,12 +60,17 @@ def expected_counts(
 
 
 class EMFit(Network):
-    """A network from EM, with the story of its fit.
+    """A `Network` that `fit(missing="em")` returns, with a record of how EM went.
 
-    log_likelihoods   ln P(rows) at the start, and after each step
-    converged         the last step moved no row's log-probability by more than the tolerance
-    converged_after   the step since which that has been so, or None; `steps` may ask for more
-    counts            the expected counts under these tables
+    Attributes:
+        graph: The `Graph`.
+        tables: The fitted table of each variable, by name.
+        steps: The number of steps that EM took.
+        log_likelihoods: ln P(rows) at the start, and after each step.
+        converged: Whether the last step moved no row's log-probability by more than the tolerance.
+        converged_after: The step since which that has been so, or None if EM has not converged. It
+            can be less than `steps` if you asked for a number of steps.
+        counts: The expected counts under these tables, with an array for each variable.
     """
 
     def __init__(
@@ -126,7 +131,7 @@ class Schedule:
                 raise InputError(f"{name} is a setting of EM; {remedy}")
 
     def has_converged(self, before: Table, after: Table) -> bool:
-        """From each row's log-probability. Their sum would be flat long before the tables are."""
+        """Compare each row's log-probability, since their sum settles long before the tables do."""
         tolerance = TOLERANCE if self.tolerance is None else self.tolerance
         return bool(abs(after - before).max(initial=0) <= tolerance)
 
@@ -144,7 +149,7 @@ class Schedule:
             )
 
     def started(self, graph: Graph, rows: Rows) -> "Schedule":
-        """The same, with its start as a network of this graph."""
+        """This schedule, with its start turned into a network on this graph."""
         return replace(self, start=self.first_tables(graph, rows))
 
     def first_tables(self, graph: Graph, rows: Rows) -> Network:
@@ -164,7 +169,7 @@ def fit_em(
     schedule: Schedule,
     progress: Progress | None = None,
 ) -> EMFit:
-    """The prior is one pseudo-count, or one for each variable."""
+    """Fit the tables by EM. The prior is one pseudo-count, or one for each variable."""
     priors = prior if isinstance(prior, Mapping) else dict.fromkeys(graph.names, prior)
     for each in priors.values():
         require_number("prior", each, most=MAX_PRIOR)
@@ -192,8 +197,10 @@ def fit_em(
 
 
 def _never_shown(graph: Graph, rows: Rows) -> tuple[list[str], list[str]]:
-    """The variables of several states that no row shows: (those with something observed below them,
-    the others)."""
+    """Two lists of the variables that have several states but appear in no row.
+
+    Those in the first list have an observed descendant, and those in the second have none.
+    """
     is_shown = rows.max(axis=0, initial=MISSING) > MISSING
     if is_shown.all() or not is_shown.any():
         return [], []
@@ -203,8 +210,10 @@ def _never_shown(graph: Graph, rows: Rows) -> tuple[list[str], list[str]]:
 
 
 def _needs_random_start(graph: Graph, rows: Rows) -> bool:
-    """Uniform tables treat the states of a variable that no row shows alike, and so does each step
-    from there. That matters only if something below it is observed."""
+    """Whether a variable that no row shows has an observed descendant.
+
+    Uniform tables treat its states alike, and so would every step of EM from there.
+    """
     latent, idle = _never_shown(graph, rows)
     if idle:
         notify(f"no row shows {listing(idle)} or anything below, so the rows say nothing of them")

@@ -16,16 +16,24 @@ MAX_PARENTS = 31  # a table has one axis per parent, and much of NumPy stops at 
 class Graph:
     """A directed acyclic graph of discrete variables.
 
+    Args:
+        states: Maps each variable to a list of its states' names. A set is refused, here and in
+            `parents`, because it has no order.
+        parents: Maps a variable to a list of its parents. A variable that is left out has none.
+        ranges: Maps a variable whose states are bins to the least and greatest value that the bins
+            were made from. Equality of graphs ignores it.
+
+    Attributes:
+        names: The variables as declared, which is the order of the columns of a row.
+        states: The names of each variable's states, by the variable's name.
+        parents: Each variable's parents as listed, which is the order of its table's axes.
+        order: The variables with parents before children. Ties go to the earlier declared.
+        sizes: The number of states in each column.
+        ranges: As given above.
+
     >>> graph = Graph({"wet": ["yes", "no"], "rain": ["yes", "no"]}, {"wet": ["rain"]})
     >>> graph.names, graph.order, graph.shape("wet")
     (('wet', 'rain'), ('rain', 'wet'), (2, 2))
-
-    names    the variables as declared, which is the order of the columns of a row
-    states   each variable's state names
-    parents  each variable's parents as listed, which is the order of its table's axes
-    order    the variables with parents before children; ties go to the earlier declared
-    sizes    the number of states in each column
-    ranges   for a variable whose bins were made from a table, the least and greatest value there
     """
 
     def __init__(
@@ -43,18 +51,19 @@ class Graph:
         self.ranges = checked_ranges({} if ranges is None else ranges, self.states)
 
     def column(self, name: str) -> int:
-        """Where a variable stands in a row."""
+        """The index of a variable's column in a row."""
         if not isinstance(name, str) or name not in self._columns:
             raise InputError(f"unknown variable {name!r}; {nearest(name, self.names)}")
         return self._columns[name]
 
     def earlier(self, name: str) -> tuple[str, ...]:
-        """The variables before this one in `order`. Its parents are among them."""
+        # The variables before this one in `order`. Its parents are among them.
         self.column(name)
         return self.order[: self.order.index(name)]
 
     def with_ancestors(self, names: Iterable[str]) -> "Graph":
-        """The graph of these variables and all above them. The others' tables would sum to 1."""
+        # The graph of these variables and their ancestors. No other table affects their joint
+        # distribution, because the others sum to 1.
         kept = {self.names[self.column(name)] for name in names}
         for name in reversed(self.order):
             kept.update(self.parents[name] if name in kept else ())
@@ -62,7 +71,7 @@ class Graph:
         return Graph(states, {name: self.parents[name] for name in states})
 
     def with_parents(self, parents: Mapping[str, Sequence[str]]) -> "Graph":
-        """The same graph, with new parents for these variables."""
+        # The same graph, with new parents for these variables.
         return Graph(self.states, {**self.parents, **parents}, ranges=self.ranges)
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -71,7 +80,7 @@ class Graph:
         return (*(len(self.states[parent]) for parent in self.parents[name]), own)
 
     def require_tables_fit(self) -> None:
-        """Refuse, before any memory is taken, a graph whose tables are too large to hold."""
+        # Refuse, before any memory is taken, a graph whose tables are too large to hold.
         cells = {name: math.prod(self.shape(name)) for name in self.names}
         for name, parents in self.parents.items():
             if len(parents) > MAX_PARENTS:

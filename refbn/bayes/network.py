@@ -21,10 +21,25 @@ from refbn.progress import Progress
 
 
 class Network:
-    """P(x) = the product, over variables m, of tables[m][parents of m in x, x_m].
+    """A Bayesian network: a graph, and a table of probabilities for each variable.
 
-    A table has an axis for each parent, in the order listed, and the variable's own states last.
-    The tables are copied and read-only. A row within 1e-6 of summing to one is normalised.
+        P(x) = the product, over variables m, of tables[m][parents of m in x, x_m]
+
+    Args:
+        graph: The variables, their states and their parents.
+        tables: Maps each variable to an array with an axis for each parent, in the order listed,
+            and a last axis for its own states. A row within 1e-6 of summing to one is normalised. A
+            pandas or xarray object is read by its labels, and a cell that it lacks is 0. A masked
+            cell is refused.
+
+    Attributes:
+        graph: The `Graph`.
+        tables: A read-only copy of each table, by the variable's name.
+
+    >>> graph = Graph({"rain": ["yes", "no"], "wet": ["yes", "no"]}, {"wet": ["rain"]})
+    >>> Network(graph, {"rain": [0.2, 0.8], "wet": [[0.9, 0.1], [0.1, 0.9]]}).joint().round(2)
+    array([[0.18, 0.02],
+           [0.08, 0.72]])
     """
 
     def __init__(self, graph: Graph, tables: Mapping[str, ArrayLike]) -> None:
@@ -42,22 +57,25 @@ class Network:
         self.tables = ByName({name: as_table(graph, name, tables[name]) for name in graph.names})
 
     def log_likelihood(self, rows: Any) -> float:
-        """The sum of ln P(row), with missing cells summed out; -inf if a row is impossible."""
+        """The sum of `log_probabilities(rows)`. It is -inf if any row is impossible."""
         return float(self.log_probabilities(rows).sum())
 
     def log_probabilities(self, rows: Any, *, progress: Progress | None = None) -> Table:
-        """ln P(the cells that a row shows), for each row of an array or a table.  -> (N,)"""
+        """ln P(row) for each row of an array or a table, with its missing cells summed out.
+
+        The result has shape (N,). `progress` is called with (steps done, steps in all).
+        """
         # The readers are built on this package, so they can be imported only now.
         from refbn.formats.tables.rows import rows_from
 
         return log_probabilities(self.graph, self.tables, rows_from(self.graph, rows), progress)
 
     def rearranged(self, graph: Graph, what: str = "the network") -> Network:
-        """The same distribution, for a graph with its names, states or parents in other orders."""
+        # The same distribution, for a graph with its names, states or parents in other orders.
         return Network(graph, rearranged_tables(self.graph, self.tables, graph, what))
 
     def joint(self) -> Table:
-        """P(x) for every x: an array with one axis per variable, in graph.names order."""
+        """The exact joint distribution, with an axis for each variable in `graph.names`."""
         graph = self.graph
         if math.prod(graph.sizes) > MAX_CELLS or len(graph.names) > MAX_PARENTS + 1:
             raise InputError(
@@ -71,7 +89,7 @@ class Network:
         return joint
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copied or unpickled array is writable again."""
+        """Copying or unpickling makes an array writable, so make the tables read-only again."""
         vars(self).update(state)
         for table in self.tables.values():
             table.flags.writeable = False

@@ -20,22 +20,38 @@ WORK = 10**9  # rows times pairs times halvings; a larger table, being less nois
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Resemblance:
-    """Distances are total variation, with a missing cell as one more state."""
+    """How alike two tables are. `compare` returns one.
 
-    graph: Graph  # the variables and states that were compared, with no edges
-    distances: Table  # (M, M): each pair's, with each variable's on the diagonal
-    one_way: float | None  # the mean over variables
-    two_way: float | None  # and over pairs; None if there is none
-    copied: float  # the share of the new rows that equal some real one
-    baseline: dict[str, float | None]  # those three, between random halves of the real rows
+    The distances between marginals are total variation, with a missing cell as one more state.
+
+    Attributes:
+        graph: The variables and states that were compared, with no edges.
+        distances: An (M, M) array of the distance for each pair of those variables. The diagonal
+            has the distance for each variable alone.
+        one_way: The mean distance over the variables.
+        two_way: The mean distance over the pairs, or None if there is no pair.
+        copied: The share of the new rows that equal some real row, once numbers are in their bins.
+        baseline: Those three figures by name, measured between random halves of the real table.
+        n_real: The number of real rows.
+        n_new: The number of new rows.
+        gaps: For each variable with gaps, their share in the real table and in the new one.
+        within_bins: For each binned variable of which both tables have values, the
+            Kolmogorov-Smirnov distance between those values. It shows what the bins hide.
+        within_bins_baseline: The same, between halves of the real table.
+    """
+
+    graph: Graph
+    distances: Table
+    one_way: float | None
+    two_way: float | None
+    copied: float
+    baseline: dict[str, float | None]
     n_real: int
     n_new: int
     _: KW_ONLY
-    # For each variable that either table lacks somewhere: (the real share of gaps, the new one)
     gaps: dict[str, tuple[float, float]] = field(default_factory=dict)
-    # For each binned variable of which both have values, their Kolmogorov-Smirnov distance
     within_bins: dict[str, float] = field(default_factory=dict)
-    within_bins_baseline: dict[str, float | None] = field(default_factory=dict)  # between halves
+    within_bins_baseline: dict[str, float | None] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         figures = {"one_way": self.one_way, "two_way": self.two_way, "copied": self.copied}

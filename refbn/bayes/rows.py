@@ -16,7 +16,7 @@ MAX_ROW_CELLS = 1_000_000_000  # 8 GB
 
 
 def blank_rows(graph: Graph, n: int) -> Rows:
-    """n rows with every cell missing. Stored by column, since work goes a variable at a time."""
+    """n rows with every cell missing. They are stored by column, which is how they are filled."""
     require_count("the number of rows", n)
     if int(n) * len(graph.names) > MAX_ROW_CELLS:
         raise InputError(
@@ -27,7 +27,7 @@ def blank_rows(graph: Graph, n: int) -> Rows:
 
 
 def show_only(graph: Graph, rows: Rows, names: Sequence[str]) -> Rows:
-    """A copy in which every other variable is missing.  (..., M) -> same"""
+    """A copy of the rows in which all but the named variables are missing.  (..., M) -> same"""
     columns = [graph.column(name) for name in names]
     shown = np.full_like(rows, MISSING)
     shown[..., columns] = rows[..., columns]
@@ -48,9 +48,10 @@ def cell_index(
 
 
 def configurations(graph: Graph, names: Sequence[str], part: slice = slice(None)) -> Rows:
-    """Every combination of these variables' states, in table order, with the rest missing.
+    """A row for each combination of these variables' states. Its other cells are missing.
 
-    This undoes cell_index. `part` takes a piece of a long list.
+    The rows come in the order of a flattened table, so this undoes cell_index. `part` selects a
+    slice of them, for a table that is too large to list at once.
     """
     total = math.prod(len(graph.states[name]) for name in names)
     index = np.arange(*part.indices(total))
@@ -61,6 +62,6 @@ def configurations(graph: Graph, names: Sequence[str], part: slice = slice(None)
 
 
 def hide(rows: Rows, share: float, rng: np.random.Generator) -> Rows:
-    """A copy in which each cell is missing with this probability, whatever it held."""
+    """A copy in which each cell is hidden with probability `share`, whatever its value."""
     require_number("the share of cells to hide", share, most=1)
     return np.where(rng.random(rows.shape) < share, MISSING, rows)

@@ -9,12 +9,15 @@ Table: TypeAlias = NDArray[np.float64]
 
 
 def total_variation(p: Table, q: Table) -> Table:
-    """TV(p, q) = sum |p - q| / 2.  (..., R) -> (...)"""
+    """The total variation distance, sum |p - q| / 2, along the last axis.  (..., R) -> (...)"""
     return np.asarray(abs(p - q).sum(axis=-1) / 2)
 
 
 def as_distribution(weights: ArrayLike) -> Table:
-    """Clip at zero and normalise; uniform if nothing is left.  (..., R) -> same"""
+    """Make weights into probabilities along the last axis.  (..., R) -> same
+
+    Negative weights count as zero, and weights that are all zero give the uniform distribution.
+    """
     weights = np.maximum(weights, 0)
     weights[weights.sum(axis=-1) == 0] = 1
     return np.asarray(weights / weights.sum(axis=-1, keepdims=True))

@@ -33,30 +33,59 @@ FEW_CONFIGURATIONS = 1_000  # parents may always have this many, however few the
 
 
 class Edge(NamedTuple):
+    """An edge that `discover` found, from `parent` to `child`.
+
+    Its `strength`, `probability` and `is_fixed` say how well the rows support it.
+    """
+
     parent: str
+    """The variable that the edge comes from."""
     child: str
-    strength: float  # the score that the graph would lose without it: a log Bayes factor
-    probability: float | None  # of an edge between the two, in either direction
-    is_fixed: bool  # False if a graph that fits equally well has it the other way round
+    """The variable that the edge goes to."""
+    strength: float
+    """The score that the graph would lose without the edge, which is a log Bayes factor."""
+    probability: float | None
+    """The probability of an edge between the two in either direction, or None if not computed."""
+    is_fixed: bool
+    """False if an allowed graph with the same score has the edge the other way round."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Discovery:
+    """The network that `discover` found, and the evidence for its edges.
+
+    Attributes:
+        network: The `Network`, with its fitted tables.
+        rows: The table as an (N, M) array of the graph's state indices, with -1 for its gaps.
+        scored_rows: The whole rows that the last search saw. With `missing="em"` their gaps were
+            drawn at random.
+        score: The graph's BDeu score on `scored_rows`.
+        is_exact: Whether the search was exact, so that no allowed graph scores higher on them.
+        edges: A list with each `Edge`, the strongest first.
+        edge_probabilities: An (M, M) array with the probability of each edge, indexed by (parent,
+            child). It is None if there are too many variables to compute it.
+        left_out: Maps each column that did not become a variable to the reason.
+        max_parents: The most parents that the search allowed.
+        ess: The equivalent sample size of the score's prior.
+        checked_rows: With `scores="transformer"`, the number of rows on which the closed form was
+            checked against the weights. Otherwise None.
+    """
+
     network: Network
-    rows: Rows  # (N, M): the table in the graph's states, with its gaps
-    scored_rows: Rows  # the whole rows that the last search saw
-    score: float  # the graph's BDeu on those
-    is_exact: bool  # no allowed graph scores higher on them
-    edges: list[Edge]  # the strongest first
-    edge_probabilities: Table | None  # (parent, child)
-    left_out: Mapping[str, str]  # why, for each column that is no variable
+    rows: Rows
+    scored_rows: Rows
+    score: float
+    is_exact: bool
+    edges: list[Edge]
+    edge_probabilities: Table | None
+    left_out: Mapping[str, str]
     max_parents: int
     ess: float
-    # With scores="transformer", the rows on which the closed form was checked against the weights
     checked_rows: int | None = field(default=None, kw_only=True)
 
     @property
     def graph(self) -> Graph:
+        """The `Graph` of the network."""
         return self.network.graph
 
     def _repr_html_(self) -> str:

@@ -45,7 +45,7 @@ class Head(NamedTuple):
 
 
 def attention_heads(stream: Layout, heads: Sequence[Head]) -> nn.MultiHead:
-    """The heads side by side. They must be equally wide, so the narrower ones end in zeros."""
+    """Put the heads side by side. Narrow ones are padded with zeros to the widest."""
     key_width = max(sum(len(b) for _, _, b in head.score) for head in heads)
     value_width = max(len(head.average) for head in heads)
     keys = Layout("key", **{f"head {h + 1}": key_width for h in range(len(heads))})
@@ -81,7 +81,7 @@ def attention_head(
 
 
 def match(own: Slice, others: Slice, sharpness: float) -> Term:
-    """The score -sharpness for each variable on which the two tokens differ.
+    """A score term that adds -sharpness for each variable on which the two tokens differ.
 
     `own` is one-hot. In `others` a row has 1 - own, and the start token zeros. A token that agrees
     scores exactly 0, so a large sharpness rounds nothing away.
@@ -106,7 +106,7 @@ def sum_head(score: Sequence[Term], one: Slice, start: Slice, values: Slice, int
 
 
 def sum_error(n_tokens: int, total_weight: float, largest_score: float = 0.0) -> float:
-    """Relative, for values of one sign. `largest_score` is in absolute value."""
+    """The relative error of a sum of values of one sign. `largest_score` is in absolute value."""
     rounding = (2 * n_tokens + 2 * (largest_score + START_SCORE) + 12) * UNIT_ROUNDOFF
     return total_weight * math.exp(-START_SCORE) + rounding
 
@@ -165,12 +165,12 @@ class Ladder:
 
     @property
     def rule_error(self) -> float:
-        """In exact arithmetic: the trapezoid rule's error, and that of the two tails."""
+        """The error in exact arithmetic, which comes from the trapezoid rule and the two tails."""
         aliased = 1 / math.expm1(2 * math.pi * STRIP / self.spacing)
         return 2 * SLOPE_ALONG_STRIP * self.spacing / math.pi * aliased + 1e-15
 
     def error(self, terms: int = 1) -> float:
-        """For the sum of so many logarithms, with rounding in whatever order they are added."""
+        """The error of a sum of logarithms, with rounding, in whatever order they are added."""
         n = len(self.rungs) + 1
         size = (n + math.log(9e8 * max(self.high, 1)) / self.spacing) * self.spacing
         return terms * (self.rule_error + (terms * n + 16) * size * UNIT_ROUNDOFF)
@@ -196,12 +196,12 @@ def add(
 
 
 def clear(x: Slice, least: float = 1.0) -> Units:
-    """x = 0, as exactly as `add` can."""
+    """Units that set x to 0, as exactly as `add` allows."""
     return add(x, x, -1, least=least)
 
 
 def gelu_feed_forward(stream: Layout, **groups: Units) -> nn.FeedForward:
-    """These groups of units, side by side."""
+    """A feed-forward layer that has these groups of units side by side."""
     hidden = Layout("units", **{name: len(group.bias) for name, group in groups.items()})
     up: list[Wire] = []
     down: list[Wire] = []

@@ -31,21 +31,37 @@ Part = TypeVar("Part", Proof, Design)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Construction(Model):
-    """A model whose weights were written down from the graph, with a proof of what it computes."""
+    """A `Model` whose weights were written down from the graph, with a proof of what it computes.
+
+    `construct` returns one, and explains its settings. The field `_proven` is internal.
+
+    Attributes:
+        graph: The `Graph` whose variables it predicts.
+        weights: As for any `Model`. The matrices are `scipy.sparse` arrays.
+        kind: The name of the construction.
+        sharpness: The sharpness that was given, or else the one that `epsilon` called for.
+        epsilon: The error that was asked for.
+        prior: The pseudo-count of each cell.
+        max_rows: The most rows for which the sharpness was chosen.
+        slices: Where each named part of the residual stream lies. `slices["sink"]` is another name
+            for `slices["log_weight"]`.
+        max_parents: For `kind="structure"`, the size of the largest parent set. Otherwise None.
+        ess: For `kind="structure"`, the equivalent sample size of the prior. Otherwise None.
+    """
 
     kind: str
     sharpness: float
     epsilon: float
     prior: float
     max_rows: int
-    slices: dict[str, slice]  # the named parts of the residual stream
+    slices: dict[str, slice]
     max_parents: int | None = field(default=None, kw_only=True)
     ess: float | None = field(default=None, kw_only=True)
-    _proven: str | None = field(default=None, kw_only=True)  # what it was when it was built
+    _proven: str | None = field(default=None, kw_only=True)
 
     @property
     def design(self) -> Design:
-        """The proof is about the weights as built, so any edit, even in place, drops it."""
+        # The proof is about the weights as built, so any edit, even in place, drops it.
         kind = CONSTRUCTIONS[self.kind]
         proof = _from_settings(kind.proof, vars(self))
         holds = self._proven == _subject_of(proof, self.weights)
@@ -53,11 +69,14 @@ class Construction(Model):
         return _from_settings(kind.design, {**vars(self), **known})
 
     def with_weights(self, weights: Weights | Mapping[str, Any]) -> Self:
-        """The same model on other weights, all or some by name. It claims no bound."""
+        """As `Model.with_weights`. The proof does not cover the result, so its bound is inf."""
         return replace(super().with_weights(weights), _proven=None)
 
     def with_graph(self, graph: Graph) -> "Construction":
-        """The very same weights, for other edges between the same variables."""
+        """Use the same weights for a graph with other edges between the same variables.
+
+        Only `kind="any-graph"` can do so, since it reads the parents from its prompt.
+        """
         if not self.weights.reads_parents:
             raise InputError('these weights hold their graph; construct with kind="any-graph"')
         if list(require_type(graph, Graph).states.items()) != list(self.graph.states.items()):
@@ -95,13 +114,36 @@ def construct(
     max_parents: int | None = None,
     ess: float | None = None,
 ) -> Construction:
-    """A transformer within epsilon of fit(graph, rows, prior=prior) on any max_rows rows or fewer.
+    """Write down a transformer that computes the MLE of a network from the rows in its prompt.
 
-    It is built from the graph alone. Giving a sharpness overrides the one that epsilon calls for;
-    model.bound then says what is left of the promise. With kind="em" it runs EM, and step_bound
-    is the promise. With kind="structure" it reads no edge, and averages over the sets of at most
-    max_parents earlier variables, under the BDeu prior of ess rows. For those two kinds rounding
-    is above 1e-12, so epsilon only sets the sharpness.
+    The weights depend on the graph alone. On any `max_rows` rows or fewer, the predictions are
+    within `epsilon` of `fit(graph, rows, prior=prior)` in total variation.
+
+    Args:
+        graph: The variables, their states and their parents.
+        kind: "general" allows any states, missing cells and a prior. "paper" is the construction of
+            Cao et al. "any-graph" reads the parents from its prompt. "em" runs a step of EM in each
+            loop, and `step_bound` is its promise. "structure" reads no edge, and averages over the
+            sets of earlier variables that could be the parents.
+        epsilon: The largest error. For "em" and "structure", rounding is above 1e-12, so this only
+            sets the sharpness.
+        prior: A pseudo-count for each cell. It is 0, or at least 1e-300.
+        max_rows: The most rows that a prompt will have.
+        sharpness: How strongly attention prefers a row for each parent that agrees with the query.
+            It overrides the one that `epsilon` calls for, and `bound` then says what still holds.
+        max_parents: For "structure", the size of the largest parent set. The default is 3.
+        ess: For "structure", the equivalent sample size of the BDeu prior. The default is 1.
+
+    Returns:
+        A `Construction`.
+
+    >>> import refbn
+    >>> graph = refbn.Graph({"rain": ["yes", "no"], "wet": ["yes", "no"]}, {"wet": ["rain"]})
+    >>> model, rows = refbn.construct(graph), [[0, 0], [0, 0], [0, 1], [1, 1]]
+    >>> model.predict(rows, {"rain": "yes"}, "wet").round(9)
+    array([[0.66666667, 0.33333333]])
+    >>> bool(model.bound("wet", n_rows=4, matches=3) < 1e-12)
+    True
     """
     require_type(graph, Graph)
     require_number("epsilon", epsilon, least=1e-300, most=1)

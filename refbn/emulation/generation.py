@@ -20,7 +20,7 @@ MAX_QUERY_CELLS = 2**21  # the queries for a large table are made 16 MB at a tim
 
 
 def tabulate(graph: Graph, predict: Predict, progress: Progress | None = None) -> Network:
-    """The network whose tables are the answers to one query for each parent configuration."""
+    """Fill each table by asking the model about every combination of the parents' states."""
     batch = max(1, MAX_QUERY_CELLS // len(graph.names))
     tables = {}
     for name in steps(graph.names, progress):
@@ -35,7 +35,7 @@ def tabulate(graph: Graph, predict: Predict, progress: Progress | None = None) -
 def generate(
     graph: Graph, predict: Predict, n: int, rng: np.random.Generator, progress: Progress | None
 ) -> Rows:
-    """n new rows: predict a variable, draw it, write it into the query, and go on.  -> (n, M)"""
+    """Write n rows. Each variable is predicted, drawn, and put into the next query.  -> (n, M)"""
     rows = blank_rows(graph, n)
     for name in steps(graph.order, progress):
         rows[:, graph.column(name)] = draw(predict(rows, name), np.arange(n), rng.random(n))

@@ -26,12 +26,23 @@ from refbn.nn.layer import Array
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
+    """A transformer that predicts a variable of a graph from the example rows in its prompt.
+
+    `construct`, `train` and `load_model` each return a subclass of it.
+
+    Attributes:
+        graph: The `Graph` whose variables it predicts.
+        weights: Its `read_in`, `blocks` and `read_out`, which are made of `refbn.nn` parameters,
+            and the `scale` of its attention scores.
+    """
+
     graph: Graph
     weights: Weights
 
     @property
     def design(self) -> Design:
-        """All that differs between kinds of model. Bare weights read a token for each row."""
+        # The design holds all that differs between kinds of model. By default, a model reads one
+        # token for each row.
         return Counting(self.graph, self.weights)
 
     def predict(
@@ -43,14 +54,22 @@ class Model:
         steps: int | None = None,
         start: Network | str | None = None,
     ) -> Array:
-        """P(target | query), from the rows in the prompt.  (N, M), (Q, M) -> (Q, states)
+        """Predict the distribution of the target for each query, from the rows in the prompt.
 
-        A query must give the target's parents. What it says about the target, and about the
-        variables after it in graph.order, is not used. This is predict_plain, made fast. For
-        kind="structure" it is a closed form, which each call checks against the weights.
+        This is `predict_plain`, made fast. For `kind="structure"` it uses a closed form, which each
+        call checks against the weights.
 
-        Either may be a table of state names. The queries may also be one mapping from variables to
-        states, or a list of them. `steps` and `start` are for a model that runs EM, as in fit.
+        Args:
+            rows: The prompt, as an (N, M) array of state indices or as a table of state names.
+            queries: A (Q, M) array, a table, or one mapping from variables to state names. Each
+                query must give the target's parents. The target and the variables after it in
+                `graph.order` are ignored. Naming a variable that `refbn.query` would use and the
+                model does not gives a notice.
+            target: The variable to predict.
+            steps, start: For a model that runs EM, as in `fit`.
+
+        Returns:
+            An array of shape (Q, states).
         """
         design, rows, queries = self._asked(rows, queries, target, steps=steps, start=start)
         return passes.best_pass(design, rows).predict(queries, target)
@@ -64,28 +83,44 @@ class Model:
         steps: int | None = None,
         start: Network | str | None = None,
     ) -> Array:
-        """predict by the definition: one whole prompt per query, in time and memory N^2."""
+        """Do what `predict` does by the definition, with no fast pass and no closed form.
+
+        It runs one whole prompt for each query, so its time and memory grow as N^2.
+        """
         design, rows, queries = self._asked(rows, queries, target, steps=steps, start=start)
         return passes.predict_plain(design, rows, queries, target)
 
     def bound(self, target: str, n_rows: int, matches: ArrayLike) -> Array:
-        """The most that predict can differ from fit, in total variation; inf if nothing is proven.
+        """The proven bound on the total variation between the answers of `predict` and `fit`.
 
-        `matches` is how many of the n_rows agree with the query on the parents and show the target.
-        For kind="structure" it is the distance from the plain average over parent sets.
+        It is infinite if nothing is proven, as for a trained or edited model. For
+        `kind="structure"` it bounds the distance from the exact average over parent sets.
+
+        Args:
+            target: The variable to predict.
+            n_rows: The number of rows in the prompt.
+            matches: How many of those agree with the query on the parents and show the target. An
+                array of counts gives an array of bounds.
         """
         self.graph.column(target)
         proof, counts = self.design.proof, as_matches(matches, n_rows)
         return proof.bound(target, n_rows, counts) if proof else np.full(counts.shape, np.inf)
 
     def step_bound(self, n_rows: int) -> float:
-        """The most that a loop can differ from one step of EM, in total variation, if that step
-        starts from the tables of the loop before; inf if nothing is proven."""
+        """The proven bound for one loop of a model that runs EM, on a prompt of `n_rows` rows.
+
+        It bounds the total variation between that loop's tables and one step of EM from the tables
+        of the loop before. It is infinite if nothing is proven.
+        """
         require_count("n_rows", n_rows)
         return proof.step_bound(n_rows) if (proof := self.design.proof) else np.inf
 
     def with_weights(self, weights: Weights | Mapping[str, Any]) -> Self:
-        """The same model on other weights: all of them, or the changed arrays by dotted name."""
+        """Return the same model on other weights.
+
+        Args:
+            weights: Whole weights, or a mapping from dotted names to the arrays that change.
+        """
         return replace(self, weights=edited(self.design, weights))
 
     def _asked(

@@ -54,7 +54,7 @@ def best_pass(design: Design, rows: Rows, progress: Progress | None = None) -> P
 def emulate(
     design: Design, rows: Rows, plain: bool = False, progress: Progress | None = None
 ) -> tuple[Pass, Network]:
-    """The pass that ran, and the network that its answers define."""
+    """Return the pass that ran, and the network that its answers define."""
     if plain:
         _require_plain_fits(design, rows, _count_table_queries(design))
     ran = plain_pass(design, rows) if plain else best_pass(design, rows, progress)
@@ -86,7 +86,7 @@ def generate(
     if given:
         # Evidence on a child bears on its parents, which are drawn first. So the model cannot be
         # asked one variable at a time, and the rows are drawn from its tables.
-        plan_given(graph, given)  # and this refuses a network that is too wide
+        plan_given(graph, given)  # this refuses a network that is too wide
         network = _without_rounding(design, rows, emulate(design, rows, plain, progress)[1])
         with located("under the tables that the model gives"):
             return sample_given(network, n, given, independent(rng))
@@ -139,7 +139,7 @@ def _count_table_queries(design: Design) -> int:
 
 
 def _count_generating_queries(design: Design, n: int) -> int:
-    """The most that can differ: one for each new row, or each combination of earlier states."""
+    """Bound the distinct queries, by the new rows and by the combinations of earlier states."""
     total, combinations = 0, min(n, 1)
     for name in design.graph.order:
         total += combinations
@@ -150,7 +150,7 @@ def _count_generating_queries(design: Design, n: int) -> int:
 def _require_plain_fits(
     design: Design, rows: Rows, n_queries: int, target: str | None = None
 ) -> None:
-    """Refuse before any work, with a number of rows that would fit."""
+    """Refuse a plain pass that is too large before it starts, and say how many rows would fit."""
     graph, loops = design.graph, set()
 
     def is_small(n_tokens: int, n_loops: int) -> bool:
@@ -170,7 +170,7 @@ def _require_plain_fits(
         return
     remedy = "not even one row would fit"
     for n_rows in reversed(round_numbers(min(len(rows), math.isqrt(MAX_ARRAY)))):
-        with contextlib.suppress(InputError):  # a limit of the kind's own
+        with contextlib.suppress(InputError):  # the model's own limit on its prompt
             if fits(n_rows):
                 remedy = f"the first {plural(n_rows, 'row')} would fit"
                 break

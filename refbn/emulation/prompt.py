@@ -28,13 +28,13 @@ def prompt_widths(graph: Graph, mark_parents: bool = False) -> dict[str, int]:
 
 
 def value_meanings(sizes: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Entry i of the values slice says that column variable[i] is in state[i].  -> 2 x (R_all,)"""
+    """For each entry of the values slice, its variable's column and its state.  -> 2 x (R_all,)"""
     variable = np.repeat(np.arange(len(sizes)), sizes)
     return variable, np.arange(len(variable)) - variable.searchsorted(variable)
 
 
 def parent_values(graph: Graph) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The edges, as pairs: entry value[j] of the values slice is a parent's of column child[j]."""
+    """The edges as two arrays. Entry value[j] of `values` is a state of a parent of child[j]."""
     first = np.cumsum([0, *graph.sizes]).tolist()
     pairs = [
         (graph.column(name), value)
@@ -64,7 +64,7 @@ def encode(
 
 
 def marks(graph: Graph, token: Layout, target: str) -> list[int]:
-    """The entries that are 1 in every token."""
+    """The entries that mark the target, and its parents if the token has that slice."""
     marked = {"target": [target], "parents": graph.parents[target]}
     present = [name for name in marked if name in token.slices]
     return [token.slices[name].start + graph.column(v) for name in present for v in marked[name]]

@@ -22,15 +22,32 @@ MAX_LOOPED_CELLS = 2 * 10**8  # in the attention and the streams of all loops
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """The last token is the query. `row_indices` and `cells` say what each of the others is."""
+    """Every residual stream and attention weight of one plain forward pass. `trace` returns one.
 
-    row_indices: NDArray[np.int64]  # (tokens - 1,): the given row behind each; or -1
-    query: Rows  # (M,): what the model was shown of it
-    prompt: Array  # (tokens, width)
-    streams: list[Array]  # each (tokens, D): before each block, and after the last
-    attention: list[Array]  # each (heads, tokens, tokens): from a token, to a token
-    answer: Array  # (states,)
-    cells: Rows  # (tokens, M): the states that each token shows
+    The tokens are the rows that the model read, and then the query. A model that runs EM reads a
+    start token and each completion of each row instead, and its lists have each loop's blocks in
+    turn.
+
+    Attributes:
+        prompt: The input, of shape (tokens, width).
+        streams: The residual stream before each block and after the last. Each is (tokens, D).
+        attention: Each block's weights from a token to a token. Each is (heads, tokens, tokens).
+        answer: The prediction, of shape (states,), as `predict_plain` gives it.
+        query: The states of the query that the model was shown, of shape (M,). The rest are -1.
+        cells: The states that each token shows, of shape (tokens, M).
+        row_indices: For each token but the query, the index of the row that it came from, or -1 if
+            it came from none. A trained model may leave some rows out.
+        graph: The model's `Graph`.
+        target: The variable that was predicted.
+    """
+
+    row_indices: NDArray[np.int64]
+    query: Rows
+    prompt: Array
+    streams: list[Array]
+    attention: list[Array]
+    answer: Array
+    cells: Rows
     graph: Graph | None = field(default=None, kw_only=True)
     target: str = field(default="", kw_only=True)
 

@@ -12,11 +12,11 @@ from refbn.nn.tree import Summarised
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Weights(Summarised):
-    read_in: nn.Linear  # a token -> D
+    read_in: nn.Linear  # from a token to the residual stream, of width D
     blocks: tuple[nn.Block, ...]
-    read_out: nn.Linear  # D -> R, the largest number of states
-    scale: float | None = 1.0  # on the attention scores; the constructions leave them unscaled
-    reads_parents: bool = False  # a token has the parents slice too
+    read_out: nn.Linear  # from the stream to R numbers, the most states that any variable has
+    scale: float | None = 1.0  # multiplies the attention scores; None is 1 / sqrt(head width)
+    reads_parents: bool = False  # whether a token also has the parents slice
 
     def __post_init__(self) -> None:
         parts = [
@@ -42,10 +42,10 @@ def forward(
     mask: Mask | None = None,
     loops: int = 1,
 ) -> Array:
-    """The plain pass: read in, run the blocks, read out the query.  (N + 1, width) -> (R,)
+    """Read the tokens in, run the blocks, and read out the query.  (N + 1, width) -> (R,)
 
-    There are no positions, so the order of the rows cannot matter. By default every token sees
-    the context and itself.
+    This is the plain pass. The tokens have no positions, so the order of the rows cannot matter. By
+    default every token sees the context and itself.
     """
     mask = prompt_mask(len(prompt) - 1, 1) if mask is None else mask
     attend = partial(nn.attention, scale=weights.scale)

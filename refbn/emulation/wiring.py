@@ -21,7 +21,7 @@ from refbn.errors import InputError, excerpt, listing
 
 
 class Layout:
-    """Consecutive slices of these widths. Each is an attribute; iterating gives them in turn."""
+    """A vector that is cut into named slices of these widths. Each slice is an attribute."""
 
     def __init__(self, name: str, /, **widths: int) -> None:
         ends = itertools.pairwise(itertools.accumulate(widths.values(), initial=0))
@@ -54,7 +54,7 @@ class Slice:
     positions: NDArray[np.int64]
 
     def __getitem__(self, entries: Any) -> "Slice":
-        """These of its entries, in this order. One may be named many times."""
+        """Select entries of the slice, in the order given. An entry may be selected many times."""
         if not isinstance(entries, slice):
             entries = np.ravel(entries)
             if entries.dtype.kind == "b" or ((entries < 0) | (entries >= len(self))).any():
@@ -62,7 +62,7 @@ class Slice:
         return Slice(self.layout, self.name, self.positions[entries])
 
     def repeat(self, times: int) -> "Slice":
-        """The whole slice again and again, which is how one entry is wired to many."""
+        """Repeat the whole slice, which is how one entry is wired to many."""
         return Slice(self.layout, self.name, np.tile(self.positions, times))
 
     def __len__(self) -> int:
@@ -78,10 +78,10 @@ Wire: TypeAlias = tuple[Slice, Slice, ArrayLike]  # (from, to, weight)
 def wire(
     x: Layout, y: Layout, *wires: Wire, bias: Sequence[tuple[Slice, ArrayLike]] = ()
 ) -> nn.Linear:
-    """The linear layer in which a wire adds weight * x[from[i]] to y[to[i]], for each i.
+    """Build a linear layer from x to y. A wire adds weight * x[from[i]] to y[to[i]], for each i.
 
-    The two ends must be equally wide, and the weight is one number, or one for each i. The matrix
-    is sparse: dense, those of a network of 1,000 variables would take gigabytes.
+    The two ends of a wire must be equally wide, and its weight is one number, or one for each i.
+    The matrix is sparse, because dense ones for 1,000 variables would take gigabytes.
     """
     entries = [(np.empty(0), np.empty(0, int), np.empty(0, int))]
     for source, to, weight in wires:

@@ -49,9 +49,14 @@ SCORES_AT_ONCE = 2**20
 
 @dataclass(frozen=True)
 class Score:
-    """At one context size: each predictor's mean, and the standard error of that mean.
+    """The results at one size of prompt, from `evaluate`, `held_out` or `probe`.
 
-    The predictor "construction" is a closed form. Its weights were run on `checked_rows` rows.
+    Attributes:
+        rows: The number of rows in the prompt.
+        means: The mean of each figure, by name. The function that made the score lists the names.
+        errors: The standard error of each mean, under the same names.
+        checked_rows: The figure `construction` comes from a closed form. This is the number of rows
+            on which it was checked against the weights, or None without that figure.
     """
 
     rows: int
@@ -73,14 +78,20 @@ def evaluate(
 ) -> list[Score]:
     """Score a model by its total variation from the truth, beside counting and the Bayes limit.
 
+    An episode is a prompt and a query from a fresh random network. A `Score` has the mean distance
+    of the `model`, of the `mle`, of `add_half` smoothing, and of `naive` counting on all earlier
+    variables. `limit` is the least that any predictor can expect, and `ratio` is the model's
+    distance over it. docs/guides/training.md explains the other names.
+
     Args:
-        model: A model, or any function `predict(graph, rows, queries, target)` that returns an
-            array of shape (queries, states).
+        model: A constructed or trained model, or any function
+            `predict(graph, rows, queries, target)` that returns an array of shape (queries,
+            states).
         graph: For a function, the graph of the episodes.
         rows: The numbers of rows in the prompt at which to score it.
-        episodes: For each of those, shared evenly among the targets. The same seed and prior give
-            every model the same ones.
-        seed: Of the episodes, which no training step has seen.
+        episodes: How many to draw for each of those, shared evenly among the targets. The same seed
+            and prior give every model the same ones.
+        seed: The seed of the episodes, which no training step has seen.
         table_prior: "mixture", "paper", or a function `draw(graph, rng)` that gives a `Network`. By
             default it is the one that the model was trained on, or that `train` would choose. A
             function has no known Bayes limit, so the scores then lack it.
@@ -88,7 +99,7 @@ def evaluate(
         progress: Is called with (sizes done, sizes in all).
 
     Returns:
-        A `Score` for each number of rows, under the names that docs/guides/training.md lists.
+        A `Score` for each number of rows.
     """
     graph, task, answer = _scored(model, graph)
     settings = Settings(**overridden(vars(task), given_prior(table_prior, dirichlet)))

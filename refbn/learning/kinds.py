@@ -85,16 +85,23 @@ def open_model(source: Path) -> Learned:
 
 
 def save_model(model: Learned, path: Path) -> None:
-    """Write a trained model as a checkpoint, which is an .npz file that holds no pickle."""
+    """Write a trained model as a checkpoint, which is an .npz file that holds no pickle.
+
+    Args:
+        model: A trained model. A construction is refused, since `construct` rebuilds it at once.
+        path: The file to write, which `load_model` reads.
+    """
     if (kind := _kind_of(model)) is None:
         raise InputError("only a trained model can be saved; construct builds the others at once")
     kind.save(model, path)
 
 
 def export_model(model: Model, path: Path) -> None:
-    """Write an .npz with every number and convention that `predict` uses, for another framework.
+    """Write a model as plain arrays, so that another framework can run it.
 
-    It takes trained models, and the constructions "general" and "paper".
+    Args:
+        model: A trained model, or a construction of the kind "general" or "paper".
+        path: The .npz file to write. It has every number and convention that `predict` uses.
     """
     (kind.export if (kind := _kind_of(model)) else export.write)(model, path)
 

@@ -16,7 +16,10 @@ class Learned(Model, ABC):
     @property
     @abstractmethod
     def trained_graph(self) -> Graph | None:
-        """The one graph that it serves, or None if it serves every graph."""
+        """The one graph that it serves, or None if it serves every graph.
+
+        :meta private:
+        """
 
     @abstractmethod
     def with_graph(self, graph: Graph) -> Self:

@@ -114,12 +114,21 @@ class Trained(Counting):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TrainedModel(Learned):
-    """A model that was trained for one graph. `train` and `load_model` give one."""
+    """A `Model` that was trained for one graph. `train` and `load_model` give one.
+
+    Attributes:
+        graph: The `Graph` that it was trained for.
+        weights: As for any `Model`.
+        settings: The settings that it was trained with, as attributes such as `settings.width`.
+        losses: The loss on the batch of each step of its run so far.
+        earlier_steps: The number of steps in the runs that this one started from.
+        start: A checksum of the weights that the run was given to start from, or None.
+    """
 
     settings: Settings
-    losses: Array  # on the batch of each step so far
-    earlier_steps: int = field(default=0, kw_only=True)  # of the runs that this one started from
-    start: str | None = field(default=None, kw_only=True)  # a checksum of the weights it was given
+    losses: Array
+    earlier_steps: int = field(default=0, kw_only=True)
+    start: str | None = field(default=None, kw_only=True)
 
     @property
     def design(self) -> Design:
@@ -130,9 +139,11 @@ class TrainedModel(Learned):
         return self.graph
 
     def with_graph(self, graph: Graph) -> Self:
-        """The same model, under the state names of another declaration of its graph.
+        """Return the same model for a graph that has other names for its states.
 
-        The prior treats all states alike, so their names and order mean nothing to the weights.
+        The graph must have the same variables, numbers of states and parents. A model that was
+        trained for an unknown graph also takes one with only some of its edges. The prior treats
+        all states alike, so their names and order mean nothing to the weights.
         """
         own = self.graph
         for name in {**own.states, **require_type(graph, Graph).states}:
@@ -188,11 +199,20 @@ def match_table(
     header: bool = True,
     unknown: str = "refuse",
 ) -> tuple[AnyModel, Rows]:
-    """(the model under the table's state names, the table as rows of that model's graph)
+    """Read a table for a model, and give the model the table's names for its states.
 
-    A model that was trained on a bare graph fits any two names in each column. Other names come
-    from `network`, or from the table with `states_from_data`. A construction keeps its own.
-    `encoding`, `rename`, `header` and `unknown` are as for load_rows.
+    A model that was trained on a bare graph fits any two names in each column. A construction keeps
+    its own names.
+
+    Args:
+        model: A constructed or trained model.
+        data: The table: a path, a mapping of columns, a list of named rows or a DataFrame.
+        network: The name or path of a network, from which a trained model takes its state names.
+        states_from_data: Take a trained model's state names from the table.
+        encoding, rename, header, unknown: As for `load_rows`.
+
+    Returns:
+        The pair (model, rows), in which the rows are state indices of that model's graph.
     """
     options = ReadOptions(encoding, rename, header=header, unknown=unknown)
     if not isinstance(require_type(model, Model), Learned):

@@ -21,7 +21,20 @@ from refbn.nn.layer import Array
 
 
 def probe(model: Model, *, rows: int = 100, episodes: int = 2000, seed: int = 0) -> Score:
-    """Means and standard errors, under the names that docs/guides/training.md explains."""
+    """Measure whether a model works in the way that the construction does.
+
+    Args:
+        model: A model that reads one token for each row.
+        rows: The number of rows in each prompt.
+        episodes: How many prompts to draw, each from a fresh network.
+        seed: The seed of the episodes.
+
+    Returns:
+        One `Score`. Its names that start with "attention" are the share of the query's attention on
+        matching rows. Those with "change" are how far the answer moves when a parent or a
+        non-parent changes. Those with "distance" are the total variation from the truth, for the
+        whole model and without each block or sublayer.
+    """
     task = task_of(model)
     require_count("rows", rows)
     if not rows:

@@ -16,15 +16,19 @@ MAX_CELLS = 10**8
 
 
 class Episode(NamedTuple):
-    """A prompt and its true answers. A missing cell is -1."""
+    """A prompt of `rows`, some `queries` about a `target`, and the `truth` that answers them.
+
+    `episodes` returns a list of these. A missing cell is -1.
+    """
 
     rows: Rows
-    """(N, M): rows of a fresh network. As in the paper, they stop at the target in graph.order."""
+    """An (N, M) array from a fresh network. As in the paper, its rows stop at the target."""
     queries: Rows
-    """(Q, M): more rows of that network, which show only the variables before the target."""
+    """A (Q, M) array of more rows, which show only the variables before the target."""
     target: str
+    """The variable to predict."""
     truth: Table
-    """(Q, states): the probability of each state of the target, given each query."""
+    """A (Q, states) array with the probability of each state of the target, given each query."""
 
 
 def episodes(

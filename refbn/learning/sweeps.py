@@ -37,13 +37,24 @@ MAX_TRIALS = 10_000
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    model: TrainedModel | None  # None if it diverged
+    """The result of one combination of settings in a `sweep`.
+
+    Attributes:
+        model: The `TrainedModel`, or None if training diverged.
+        scores: What `evaluate` returned for it. The list is empty if training diverged.
+        settings: The settings that it was trained with.
+        seconds: How long training took.
+        error: A message that says how training diverged, or None.
+        file: The path of its checkpoint in the sweep's folder, or None.
+    """
+
+    model: TrainedModel | None
     scores: list[Score]
     _: KW_ONLY
     settings: Settings | None = None
-    seconds: float = 0.0  # of training
-    error: str | None = None  # how it diverged
-    file: str | None = None  # its checkpoint, in the sweep's folder
+    seconds: float = 0.0
+    error: str | None = None
+    file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -74,11 +85,23 @@ def sweep(
     progress: Progress | None = None,
     **fixed: Any,
 ) -> list[Trial]:
-    """A trial for each combination in the grid, such as {"seed": range(3), "width": [16, 32]}.
+    """Train and evaluate a model for each combination of settings in a grid.
 
-    They come in order, the last key changing fastest. A trial depends on its settings alone, so
-    neither the executor nor the order of finishing can change a result. Each finished one is saved
-    in `folder`, and is not run again.
+    A trial depends on its settings alone, so neither the executor nor the order in which trials
+    finish can change a result.
+
+    Args:
+        graph: The graph to train on.
+        grid: Maps settings of `train` to their values, as in
+            `{"seed": range(3), "width": [16, 32]}`. It may have 10,000 combinations.
+        executor: A `concurrent.futures` executor to run the trials. By default they run in turn.
+        folder: Each trial that ends with a model is saved here, and is not run again.
+        rows, episodes: As for `evaluate`.
+        progress: Is called with (trials done, trials in all).
+        fixed: The settings of `train` that every trial shares.
+
+    Returns:
+        A `Trial` for each combination, in order, with the grid's last key changing fastest.
     """
     plans, trials = plan_trials(graph, grid, rows, episodes, fixed), {}
     for number, trial in run_trials(plans, executor, folder):
@@ -136,7 +159,11 @@ def run_trials(
 
 
 def sweep_table(trials: Sequence[Trial]) -> dict[str, list[Any]]:
-    """Flat columns, with a line for each trial and context size. pandas.DataFrame takes them."""
+    """Lay out the `trials` of a sweep as a mapping of columns, which `pandas.DataFrame` takes.
+
+    It has a line for each trial and size of prompt, with the settings and the mean of each score. A
+    column whose name ends in `_se` holds a standard error.
+    """
     return flat_table(dict(enumerate(trials)))
 
 

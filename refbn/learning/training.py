@@ -58,8 +58,7 @@ def train(
             it is, or extended if `steps` is more than it has had in all.
         progress: Is called with (steps done, steps in all).
         given: The settings in docs/guides/training.md, such as `steps` and `width`.
-            `table_prior` may be
-            a function `draw(graph, rng)` that gives a `Network`.
+            `table_prior` may be a function `draw(graph, rng)` that gives a `Network`.
 
     Returns:
         A `TrainedModel`, or an `AnyTableModel`.

@@ -35,10 +35,24 @@ STUDIES = {
     "from-construction": from_construction,
     "head-roles": head_roles,
 }
+"""Maps the name of each study to its module, whose function `run` carries it out.
+
+:meta hide-value:
+"""
 
 
 def study(name: str, *, seed: int = 0, progress: Progress | None = None, **sizes: Any) -> Finding:
-    """Run one of STUDIES. The other keywords are those of the `run` in its file."""
+    """Run a study, which tests one claim about attention against a control.
+
+    Args:
+        name: A key of `STUDIES`, such as "k-gram".
+        seed: The seed of the study's random numbers.
+        progress: Is called with (steps done, steps in all).
+        sizes: The study's own settings, which are the keywords of `STUDIES[name].run`.
+
+    Returns:
+        A `Finding`.
+    """
     if not isinstance(name, str) or name not in STUDIES:
         raise InputError(f"unknown study {name!r}; the studies are {listing(STUDIES)}")
     require_count("seed", seed)

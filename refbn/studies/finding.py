@@ -21,6 +21,14 @@ class Check:
 
     The control is the same measurement with the supposed cause removed. If it passed too, the
     measurement would show nothing.
+
+    Attributes:
+        what: What was measured, in words.
+        measured: The value that was measured.
+        control: What the control is, in words.
+        control_measured: The value that was measured for the control.
+        least: The lower end of the range.
+        most: The upper end of the range.
     """
 
     what: str
@@ -32,32 +40,53 @@ class Check:
 
     @property
     def holds(self) -> bool:
+        """Whether the measurement is in the range and the control is outside it."""
         outside = self.control_measured < self.least or self.control_measured > self.most
         return bool(self.least <= self.measured <= self.most and outside)
 
 
 @dataclass(frozen=True, eq=False)
 class Panel:
-    """Curves over one x. As an image, they are the rows of a matrix."""
+    """The data of one plot in a `Finding`: some curves over the same x values.
+
+    Attributes:
+        x_label: The label of the x axis.
+        y_label: The label of the y axis.
+        x: The x values.
+        curves: Maps the name of each curve to its y values.
+        log: Which axes are logarithmic: "", "x", "y" or "xy".
+        image: Whether to draw the curves as the rows of a matrix.
+        bars: Whether to draw bars, because x only numbers things that have no order.
+    """
 
     x_label: str
     y_label: str
     x: ArrayLike
     curves: Mapping[str, ArrayLike]
-    log: str = ""  # the logarithmic axes: "x", "y" or "xy"
+    log: str = ""
     image: bool = False
-    bars: bool = False  # x numbers things that have no order
+    bars: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Finding:
+    """What a study measured, and whether that supports its claim. `study` returns one.
+
+    Attributes:
+        claim: The claim, in words.
+        checks: Each `Check` of the claim.
+        panels: Each `Panel` of the study's plot.
+        remarks: Sentences on what was measured but not judged, such as where the claim ends.
+    """
+
     claim: str
     checks: Sequence[Check]
     panels: Sequence[Panel]
-    remarks: Sequence[str] = ()  # measured too, but not judged: such as where the claim ends
+    remarks: Sequence[str] = ()
 
     @property
     def holds(self) -> bool:
+        """Whether every check holds."""
         return all(check.holds for check in self.checks)
 
 

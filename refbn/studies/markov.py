@@ -14,7 +14,17 @@ MAX_CONTEXTS = 2048
 
 
 class MarkovChain:
-    """table[x_1, ..., x_k, x] = P(x | the last k tokens, oldest first). A context is such k tokens.
+    """A source of sequences in which each token depends on the k tokens before it, its context.
+
+        table[x_1, ..., x_k, x] = P(x | the last k tokens, oldest first)
+
+    Args:
+        table: Probabilities with k + 1 axes of one length. It may have at most 2,048 contexts.
+
+    Attributes:
+        table: A read-only copy of the table.
+        order: The length k of a context.
+        n_tokens: The number of different tokens.
 
     >>> chain = MarkovChain([[0.9, 0.1], [0.3, 0.7]])
     >>> chain.order, chain.stationary().round(2), round(chain.entropy_rate(), 4)
@@ -41,7 +51,11 @@ class MarkovChain:
         self._stationary: Table | None = None
 
     def stationary(self) -> Table:
-        """The long-run share of each context: pi = pi P.  -> k axes"""
+        """The long-run share of each context, as an array with k axes. It solves pi = pi P.
+
+        Raises:
+            InputError: The chain has more than one stationary distribution.
+        """
         if self._stationary is None:
             n, moves = len(self._rows), np.zeros((len(self._rows),) * 2)
             context, token = np.indices(self._rows.shape)
@@ -51,11 +65,17 @@ class MarkovChain:
         return self._stationary.reshape(self.table.shape[:-1]).copy()
 
     def entropy_rate(self) -> float:
-        """The sum over contexts of pi(context) H(table[context]), in nats: the least log-loss."""
+        """The least log-loss per token that any predictor can expect, in nats.
+
+        It is the sum over contexts of pi(context) H(table[context]), where H is the entropy.
+        """
         return float(self.stationary().ravel() @ entr(self._rows).sum(axis=-1))
 
     def sample(self, n: int, length: int, *, rng: Seed = None) -> NDArray[np.int64]:
-        """n sequences, stationary from their first token.  -> (n, length)"""
+        """Draw `n` sequences of `length` tokens, as an (n, length) array.
+
+        Each is stationary from its first token. `rng` is a seed or a NumPy generator.
+        """
         require_count("n", n)
         require_count("length", length)
         rng, tokens = generator(rng), np.empty((n, length), np.int64)

@@ -7,10 +7,12 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def keep_freed_memory() -> None:
-    """Let glibc keep up to 64 MB that has been freed. With another C library, do nothing.
+    """Speed up the training of small models on Linux, by letting glibc keep 64 MB of freed memory.
 
-    By default it returns a small model's activations to the system after each step, and getting
-    them back can take a third of the time.
+    By default glibc returns a small model's activations to the system after each step, and getting
+    them back can take a third of the time. The setting holds for the whole process, so the loop
+    leaves the choice to you. `refbn.train`, `refbn.studies.study` and the `refbn` command call this
+    function. With another C library, it does nothing.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

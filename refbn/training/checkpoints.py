@@ -30,13 +30,23 @@ Archive: TypeAlias = tuple[dict[str, Any], dict[str, Array]]  # (header, arrays)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(Generic[Tree]):
+    """The contents of a checkpoint file. `load` returns one.
+
+    Attributes:
+        state: The saved `State`, from which `descend` can go on.
+        about: The mapping that was saved with it.
+        resumable: Whether the file holds an unfinished run of `minimise`.
+        run: That run's recipe and its rule for early stopping, as they were stored, or None.
+    """
+
     state: State[Tree]
-    about: dict[str, Any]  # what was saved with it
-    resumable: bool  # it holds an unfinished run of minimise
-    run: Any = None  # that run's recipe and rule for stopping
+    about: dict[str, Any]
+    resumable: bool
+    run: Any = None
 
     @property
     def parameters(self) -> Tree:
+        """The saved tree of parameters."""
         return self.state.parameters
 
     def __repr__(self) -> str:
@@ -46,7 +56,14 @@ class Checkpoint(Generic[Tree]):
 def save(
     path: Path, parameters: Any, *, about: Mapping[str, Any] | None = None, kind: str = KIND
 ) -> None:
-    """Write a tree of parameters, or a whole State, as .npz. `about` is stored as JSON."""
+    """Write a checkpoint, which is an .npz file that holds no pickle.
+
+    Args:
+        path: The file to write.
+        parameters: A tree of parameters, or a whole `State`.
+        about: A mapping to keep with them. It is stored as JSON.
+        kind: A name for this sort of file. `load` refuses a file of another kind than it is given.
+    """
     write(path, parameters if isinstance(parameters, State) else State(parameters), about, kind)
 
 
@@ -76,10 +93,17 @@ def write(
 
 
 def load(path: Path, like: Any, *, kind: str = KIND) -> Checkpoint[Any]:
-    """Read a checkpoint into a tree like this one, or like the one that like(about) gives.
+    """Read a checkpoint that `save` or `minimise` wrote.
 
-    The tree supplies the classes. Its arrays must have the shapes and dtypes of those that were
-    saved, and its other numbers and names, such as a count of heads, must be the same.
+    Args:
+        path: The file to read. Every array comes from it.
+        like: A tree that supplies the classes, or a function from the file's `about` to such a
+            tree. Its arrays must have the shapes and dtypes of those that were saved. Its other
+            values, such as a count of heads, must equal the saved ones.
+        kind: The kind that the file was saved with.
+
+    Returns:
+        A `Checkpoint`.
     """
     with located(label(path)):
         return restore(read_archive(path, kind), like, kind)

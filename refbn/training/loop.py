@@ -26,17 +26,28 @@ Objective: TypeAlias = Callable[..., tuple[Any, Tree]]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class State(Generic[Tree]):
-    """All that a run needs to go on."""
+    """A training run after some step, with all that it needs to go on.
+
+    `State(parameters)` is the state before the first step.
+
+    Attributes:
+        parameters: The tree of parameters.
+        losses: The loss of each step so far.
+        adam: The optimiser's moments, or None. Each is one vector, of all the arrays end to end.
+        validation_losses: With early stopping, the loss of each validation so far.
+        best: With early stopping, the parameters that had the least of those losses.
+    """
 
     parameters: Tree
     _: KW_ONLY
-    losses: Array = field(default_factory=lambda: np.empty(0, np.float32))  # one for each step
-    adam: nn.AdamState | None = None  # its moments are vectors, of all the arrays end to end
-    validation_losses: Array = field(default_factory=lambda: np.empty(0))  # with early stopping
-    best: Tree | None = None  # the parameters that had the least of those
+    losses: Array = field(default_factory=lambda: np.empty(0, np.float32))
+    adam: nn.AdamState | None = None
+    validation_losses: Array = field(default_factory=lambda: np.empty(0))
+    best: Tree | None = None
 
     @property
     def step(self) -> int:
+        """The number of steps taken so far."""
         return len(self.losses)
 
     def __repr__(self) -> str:
@@ -53,10 +64,17 @@ def descend(
     batches: Sequence[Any] | None = None,
     progress: Progress | None = None,
 ) -> Iterator[State[Tree]]:
-    """Yield the state after each remaining step.
+    """Run the training loop, and yield the `State` after each remaining step.
 
     A step's random numbers and its batch depend on its number alone. So a run that goes on from a
     saved state is, bit for bit, the run that was never stopped.
+
+    Args:
+        state: `State(parameters)` for a new run, or any saved state to go on from.
+        objective, recipe, batches, progress: As for `minimise`.
+
+    Raises:
+        Diverged: The loss or the weights ran away.
     """
     _require_runnable(state, objective, recipe, batches)
     packing = Packing(state.parameters)

@@ -15,19 +15,42 @@ OPTIMISERS = ("adam", "muon", "sgd")
 
 @dataclass(frozen=True)
 class Recipe:
+    """Every choice that the training loop makes.
+
+    A loss, a gradient or a weight that is not finite always raises `Diverged`.
+
+    Attributes:
+        steps: The number of steps.
+        rate: The learning rate at its peak.
+        seed: A step's random generator depends on this and on the step's number alone.
+        optimiser: "adam", "sgd" or "muon". With "muon", every array with two axes takes Muon's
+            step, and the others take Adam's.
+        warmup: The number of steps in which the rate rises along a line to `rate`.
+        cosine: Whether the rate then falls along a cosine to zero. False keeps it at its peak.
+        clip: A gradient with a larger norm than this is scaled down to it. None sets no limit.
+        weight_decay: Each step multiplies every array by `1 - rate * weight_decay`, with any
+            optimiser.
+        betas: The decay rates of Adam's two moments. The first is also Muon's momentum.
+        muon_except: The arrays that take Adam's step although the optimiser is "muon". Give their
+            dotted names or the first parts of those, such as `["embedding"]`.
+        max_loss_growth: A loss this many times the first raises `Diverged`. If the first loss is
+            below 1, the limit is this number itself. None sets no limit.
+        max_weight: A weight larger than this raises `Diverged`. None sets no limit.
+    """
+
     steps: int
-    rate: float  # at its peak
+    rate: float
     _: KW_ONLY
     seed: int = 0
     optimiser: str = "adam"
-    warmup: int = 0  # steps in which the rate rises along a line
-    cosine: bool = True  # then it falls along a cosine to zero; False keeps it at its peak
-    clip: float | None = 1.0  # the largest norm of a gradient
-    weight_decay: float = 0.0  # each step multiplies every array by 1 - rate * weight_decay
-    betas: tuple[float, float] = (0.9, 0.99)  # Adam's; the first is also Muon's momentum
-    muon_except: Sequence[str] = ()  # dotted names, or their beginnings, that take Adam's step
-    max_loss_growth: float | None = 1e6  # a loss this many times the first, or 1, has diverged
-    max_weight: float | None = None  # and so has a larger weight
+    warmup: int = 0
+    cosine: bool = True
+    clip: float | None = 1.0
+    weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.99)
+    muon_except: Sequence[str] = ()
+    max_loss_growth: float | None = 1e6
+    max_weight: float | None = None
 
     def __post_init__(self) -> None:
         for name in "steps", "seed", "warmup":

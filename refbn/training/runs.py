@@ -38,12 +38,22 @@ DEFAULT_VALIDATIONS = 20
 
 @dataclass(frozen=True)
 class EarlyStopping:
-    """Keep the parameters that did best on data that they were not trained on."""
+    """A rule for `minimise` that keeps the parameters with the least validation loss.
 
-    validate: Callable[[Any], Any]  # parameters -> a loss
+    Of two equal losses, the later one is kept.
+
+    Attributes:
+        validate: A function from the parameters to their loss on data that they are not trained on.
+        every: The number of steps between validations, counted back from the last step. The default
+            is a twentieth of the run.
+        patience: End the run after this many validations in a row bring no lower loss. With None,
+            the run takes all its steps.
+    """
+
+    validate: Callable[[Any], Any]
     _: KW_ONLY
-    every: int | None = None  # steps, counted back from the last; None is a twentieth of the run
-    patience: int | None = None  # stop after this many validations in a row that are not the best
+    every: int | None = None
+    patience: int | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.validate):
@@ -68,10 +78,30 @@ def minimise(
     kind: str = KIND,
     progress: Progress | None = None,
 ) -> State[Tree]:
-    """The state at the end of a run. With early stopping, its parameters are the best ones.
+    """Train a tree of parameters, and return the `State` at the end of the run.
 
-    With a checkpoint the run is saved as it goes, and the same call picks it up after a stop.
-    `about` and `kind` are saved with it, as by `save`, and must be the same to go on.
+    Args:
+        parameters: Arrays inside dataclasses, tuples, lists and dicts. Only arrays of floats are
+            trained, and each keeps its dtype.
+        objective: A function `objective(parameters, rng)` that returns a loss and its gradient. The
+            gradient is a tree like the parameters.
+        recipe: A `Recipe`, with the number of steps, the rate and the optimiser.
+        batches: A sequence with an item for each step, which is the objective's third argument.
+        early_stopping: An `EarlyStopping`. The result then has the parameters that validated best.
+        checkpoint: The run is saved here every 5 seconds and on Ctrl-C, and the same call picks it
+            up after a stop. A file that holds no unfinished run is replaced only at the end.
+        about, kind: These are saved with it, as by `save`. They and the recipe must be the same for
+            a run to go on.
+        progress: Is called with (steps done, steps in all).
+
+    Raises:
+        Diverged: The loss or the weights ran away.
+
+    >>> def objective(p, rng):
+    ...     return ((p["x"] - 3) ** 2).sum(), {"x": 2 * (p["x"] - 3)}
+    >>> state = minimise({"x": np.zeros(1)}, objective, Recipe(steps=200, rate=0.1))
+    >>> state.parameters["x"].round(2)
+    array([3.])
     """
     state = State(parameters)
     run = {"recipe": asdict(require_type(recipe, Recipe)), "early_stopping": None}

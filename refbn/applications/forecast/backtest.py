@@ -42,7 +42,11 @@ ROUNDING = 1e-9  # a target that varies by less is constant
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Backtest:
-    """Where a horizon is not given, it is the shortest."""
+    """The forecasts of every model on one series of prices. `backtest` returns one.
+
+    Use `predictions`, `scores` and `forecaster`. Its fields (`candles`, `options`, `truth`,
+    `quantiles`, `transformers`, `ranks` and `words`) are internal.
+    """
 
     candles: Candles
     options: Options
@@ -58,17 +62,29 @@ class Backtest:
 
     @property
     def forecaster(self) -> Forecaster:
+        """The trained transformers as a `Forecaster`. A backtest with `raw=True` refuses this."""
         self.options.require_keepable()
         c, networks = self.candles, [each.parameters for each in self.transformers]
         series = c.has_closes_alone, c.seconds_apart(), show_time(c.times[self.test.start])
         return Forecaster(networks, self.ranks, self.words, self.options, self.targets(), *series)
 
     def predictions(self) -> Columns:
-        """Every model's forecast from each candle of the test period, beside what happened."""
+        """Every model's forecast from each candle of the test period, beside what happened.
+
+        The result is a mapping of columns, which `pandas.DataFrame` takes. A forecast is made at
+        the time `origin` for the `time` that is `horizon` candles later. The other columns are
+        `target`, `model`, `actual`, and one such as `q0.1` for each quantile. The target "close" is
+        the return, written as a price.
+        """
         return dated(self.candles, self.quantiles, self.options, self.targets(), self.test.start)
 
     def scores(self) -> Columns:
-        """A line for each horizon, target and model."""
+        """The scores on the test period, as columns with a line for each horizon, target and model.
+
+        `pinball` is the mean pinball loss of the quantiles, and `coverage` is how often the truth
+        lay between the outer ones. `skill` says whether the model beat "unconditional" by more than
+        chance would explain.
+        """
         lines = [
             {
                 "horizon": h,
@@ -88,6 +104,7 @@ class Backtest:
         return varying_targets(self.truth)
 
     def column(self, target: str, horizon: int | None = None) -> int:
+        # Here and in the methods below, a horizon that is not given is the shortest.
         horizons = self.options.horizons
         if horizon not in (None, *horizons):
             raise InputError(f"the horizons are {listing(horizons)}, not {excerpt(horizon)}")
@@ -96,7 +113,7 @@ class Backtest:
     def errors(
         self, model: str, target: str, horizon: int | None = None, period: slice | None = None
     ) -> Array:
-        """The truth minus each quantile, at each row where it is known.  -> (rows, quantiles)"""
+        # The truth minus each quantile, at each row where it is known: (rows, quantiles).
         at = (period or self.test, self.column(target, horizon))
         errors = self.truth[at][:, None] - self.quantiles[model][at]
         return np.asarray(errors[~np.isnan(errors).any(axis=1)])
@@ -108,7 +125,7 @@ class Backtest:
         return np.asarray(errors * (self.options.quantiles - 1.0 * (errors < 0)))
 
     def coverage(self, model: str, target: str, horizon: int | None = None) -> float:
-        """How often the truth is between the outer quantiles."""
+        # How often the truth is between the outer quantiles.
         errors = self.errors(model, target, horizon)
         return float(((errors[:, 0] >= 0) & (errors[:, -1] <= 0)).mean())
 
@@ -120,7 +137,7 @@ class Backtest:
         return convincing(gains, horizon or self.options.horizons[0])
 
     def headlines(self, row: int) -> list[tuple[float, str]]:
-        """What the forecast made at this row attended to, the most first."""
+        # What the forecast made at this row attended to, the most first.
         if (news := self.transformers[0].news) is None:
             return []
         weights = [each.attention(np.array([row]))[1][0] for each in self.transformers]
@@ -141,8 +158,30 @@ def backtest(
     progress: Progress | None = None,
     **settings: Any,
 ) -> Backtest:
-    """Train on the first part of a series, and forecast the last. The settings are the flags of
-    `refbn forecast`. `prices` is a path, a mapping of columns, a DataFrame or a Series."""
+    """Train forecasters on the first part of a series of prices, and test them on the last.
+
+    The candles (the prices of each period) are split by time: 70% to train, 10% to choose when to
+    stop, and 20% to test. The models are "transformer", "lstm", "linear" and "unconditional".
+
+    Args:
+        prices: A path, a mapping of columns, a DataFrame or a Series, with times and closes.
+        news: The path of a file of dated headlines for the transformer to attend to. A model
+            without them, "no_news", is then scored too.
+        dates: "day-first", "month-first" or "year-first", if the dates do not show their order.
+        decimal: "point" or "comma", if the numbers do not show their decimal mark.
+        encoding: The encoding of a file that is not Unicode.
+        progress: Is called with (steps done, steps in all).
+        settings: `horizons`, `quantiles`, `context`, `window`, `steps`, `ensemble`, `raw` and
+            `seed`, which mean what the flags of `refbn forecast` mean.
+
+    Returns:
+        A `Backtest`.
+
+    >>> days = np.datetime64("2020-01-01") + np.arange(300)
+    >>> closes = 100 * np.exp(np.random.default_rng(0).normal(0, 0.01, 300).cumsum())
+    >>> backtest({"date": days, "close": closes}, horizons=[1, 5], steps=2, ensemble=1)
+    <Backtest on 300 candles, horizons [1, 5]>
+    """
     options = choose_options(**settings)
     headlines = None if news is None else read_headlines(news, dates, encoding)
     return compare(as_candles(prices, dates, decimal, encoding), headlines, options, progress)

@@ -34,6 +34,13 @@ Columns = dict[str, list[Any]]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Forecaster:
+    """The trained transformers of a backtest, which can forecast from later candles.
+
+    `Backtest.forecaster` and `load_forecaster` give one. Use its method `predict`. Its fields
+    (`networks`, `ranks`, `words`, `options`, `targets`, `has_closes_alone`, `seconds_apart` and
+    `seen_until`) are internal.
+    """
+
     networks: Sequence[Parameters]
     ranks: Sequence[Ranks]
     words: Sequence[str] | None  # of the headlines
@@ -52,16 +59,23 @@ class Forecaster:
         decimal: str | None = None,
         encoding: str | None = None,
     ) -> Columns:
-        """The forecast from each candle after those that it was trained on; the last is the latest.
+        """Forecast from each candle after those that the model was trained on, the latest last.
 
-        The columns are those of Backtest.predictions.
+        Args:
+            prices: As for `backtest`. Candles at another spacing, or without a column that the
+                model was trained on, are refused.
+            news: A file of headlines, if and only if the model was trained with some.
+            dates, decimal, encoding: As for `backtest`.
+
+        Returns:
+            The same columns as `Backtest.predictions` has.
         """
         headlines = None if news is None else read_headlines(news, dates, encoding)
         candles = self.as_in_training(as_candles(prices, dates, decimal, encoding))
         return self.columns(candles, self.quantiles(candles, headlines))
 
     def as_in_training(self, candles: Candles) -> Candles:
-        """Without what the networks never saw. Candles that lack what they did see are refused."""
+        # Drop the columns that the networks never saw, and refuse candles that lack one they did.
         candles.require_length(self.options.context + max(SPANS), "this model looks back on")
         if candles.has_closes_alone and "range" in self.targets:
             raise InputError("this model was trained with highs and lows, and here there are none")
@@ -79,7 +93,7 @@ class Forecaster:
         return candles.closes_alone() if self.has_closes_alone else candles
 
     def quantiles(self, candles: Candles, headlines: Headlines | None) -> Array:
-        """-> (N, C, quantiles)"""
+        # The result has shape (N, C, quantiles).
         if (headlines is None) != (self.words is None):
             raise InputError(
                 f"this model was trained with{'out' if headlines else ''} headlines, so "
@@ -123,6 +137,7 @@ def dated(
 
 
 def save_forecaster(forecaster: Forecaster, path: Path) -> None:
+    """Write a `forecaster` to `path` as a checkpoint, which `load_forecaster` reads."""
     own = dict(vars(require_type(forecaster, Forecaster)))
     tree = {"networks": list(own.pop("networks")), "ranks": list(own.pop("ranks"))}
     sizes = [len(each.values) for each in forecaster.ranks]
@@ -131,6 +146,7 @@ def save_forecaster(forecaster: Forecaster, path: Path) -> None:
 
 
 def load_forecaster(path: Path) -> Forecaster:
+    """Read a `Forecaster` from the `path` that `save_forecaster` or `refbn forecast -o` wrote."""
     found = training.load(path, _blank, kind=KIND)
     about = {name: value for name, value in found.about.items() if name != "rank_sizes"}
     about["options"] = Options(**about["options"])

@@ -27,10 +27,20 @@ def tokenise(line: str) -> list[str]:
 
 
 def bleu(translations: Sequence[str], references: Sequence[str]) -> float:
-    """100 min(1, exp(1 - r / t)) (p_1 p_2 p_3 p_4)^(1/4), for t words against r.
+    """Score translations against reference translations by corpus BLEU, from 0 to 100.
 
-    p_n is the share of n-grams that the reference has, each counted no more often than it has them.
-    The k-th order with no match at all counts as 2^-k matches, as in sacreBLEU.
+        BLEU = 100 min(1, exp(1 - r / t)) (p_1 p_2 p_3 p_4)^(1/4)
+
+    The translations have t words, and the references have r. p_n is the share of the translations'
+    n-grams that their references have, each counted no more often than the reference has it. As in
+    sacreBLEU, the k-th order with no match at all counts as 2^-k matches. Case is ignored.
+
+    Args:
+        translations: The sentences to score.
+        references: One right translation for each.
+
+    >>> bleu(["A dog runs on the beach."], ["a dog runs on the beach ."])
+    100.0
     """
     translations, references = as_pairs("translations", translations, "references", references)
     matched, made, wanted = [0.0] * ORDER, [0] * ORDER, 0

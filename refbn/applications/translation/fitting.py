@@ -39,7 +39,22 @@ def train_translator(
     progress: Progress | None = None,
     **settings: int,
 ) -> Translator:
-    """Learn from sentences and their translations. The settings are `refbn translate`'s flags."""
+    """Train an encoder-decoder on sentences and their translations.
+
+    Args:
+        sources: The sentences to translate from.
+        targets: The translation of each. A pair with an empty side, or with over 200 pieces on a
+            side, is left out with a notice.
+        checkpoint: The translator is saved here. Until it is finished the run is kept beside it,
+            with .part added to the name, and the same call goes on from there.
+        progress: Is called with (steps done, steps in all).
+        settings: `vocabulary` is the number of pieces of words (4,000), `width` is the model's
+            (128), `blocks` counts those on each side (3), `epochs` the passes over the pairs (5)
+            and `batch` the pieces in a step (1,500). The `seed` is 0 by default.
+
+    Returns:
+        A `Translator`.
+    """
     require_known(settings, LIMITS)
     corpus = as_pairs("sources", sources, "targets", targets)
     return fit_translator(corpus, Settings(**settings), checkpoint, progress)

@@ -46,6 +46,14 @@ class Settings:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Translator:
+    """A trained encoder-decoder, which `train_translator` and `load_translator` give.
+
+    Attributes:
+        vocabulary: The pieces of words, which the two languages share.
+        settings: The settings that it was trained with.
+        weights: Its parameters, as a `refbn.nn.Transformer`.
+    """
+
     vocabulary: Vocabulary
     settings: Settings
     weights: nn.Transformer
@@ -58,6 +66,13 @@ class Translator:
     def translate(
         self, lines: Sequence[str], *, beam: int = 4, progress: Progress | None = None
     ) -> list[str]:
+        """Translate each line by beam search, and return the translations in lower case.
+
+        Args:
+            lines: A list of sentences, each of at most 200 pieces.
+            beam: How many partial translations the search keeps, up to 100. With 1 it is greedy.
+            progress: Is called with (lines done, lines in all).
+        """
         require_count("beam", beam, least=1, most=MAX_BEAM)
         sources = encode_lines(self.vocabulary, as_sentences("lines", lines))
 
@@ -90,12 +105,15 @@ def initial(n_pieces: int, settings: Settings) -> nn.Transformer:
 
 
 def save_translator(translator: Translator, path: Path) -> None:
+    """Write a `translator` to `path` as a checkpoint, which `load_translator` reads."""
     require_type(translator, Translator)
     about = about_translator(translator.vocabulary, translator.settings)
     training.save(path, translator.weights, about=about, kind=KIND)
 
 
 def load_translator(path: Path) -> Translator:
+    """Read a `Translator` from the checkpoint at `path`. An unfinished run gives a notice."""
+
     def blank(about: dict[str, Any]) -> nn.Transformer:
         vocabulary, settings = _vocabulary_and_settings(about)
         return initial(len(vocabulary.pieces), settings)

@@ -1,13 +1,14 @@
-"""The general construction: any state counts, missing values, unseen parents and a prior.
+"""The general construction, which allows any numbers of states, missing values and a prior.
 
-The residual stream is the prompt's slices and three more, R being the largest state count:
+The residual stream has the prompt's slices and three more. R is the largest number of states.
 
     log_weight  1   added to a token's score when the query attends to it
-    label       R   what the token votes for
+    label       R   the state of the target that the token votes for
     answer      R   the weighted mean of the votes
 
-Every matching row votes for its own state with weight 1, and the query votes for the uniform
-distribution with weight alpha. Any other row has weight exp(-sharpness) at most. So
+A row matches if it agrees with the query on the target's parents. Every matching row votes for its
+own state with weight 1, and the query votes for the uniform distribution with weight alpha. Any
+other row has weight exp(-sharpness) at most, and the votes of those rows are the leak. So
 
     answer = (counts + alpha / states + leak) / (matches + alpha + total leak)
 """
@@ -40,11 +41,11 @@ class General(Proof):
         return Layout("gates", not_parent=s, target_value=s, is_query=m, target_missing=m)
 
     def alpha(self, n_states: int) -> float:
-        """The prior's pseudo-rows or, without one, just enough to decide if no row matches."""
+        """The weight of the query's own vote. With no prior, it counts only if no row matches."""
         return self.prior * n_states if self.prior > 0 else self.epsilon / 2
 
     def weights(self) -> Weights:
-        """A matrix is a list of wires (from, to, weight), each from one slice to another."""
+        """Write each matrix as a list of wires (from, to, weight), from one slice to another."""
         x = self.stream()
         gates = self.gates()
         c = self.sharpness
@@ -53,7 +54,8 @@ class General(Proof):
         prompt = Layout("prompt", **prompt_widths(self.graph, self.reads_parents))
         read_in = wire(prompt, x, *((part, getattr(x, part.name), 1) for part in prompt))
 
-        # Block 1 is a feed-forward. It leaves only the target's parents, and writes the vote.
+        # Block 1 is a feed-forward. It erases all but the target's parents, and writes the vote.
+        # Each comment in `up` says when the next group of gates is 1. m is a variable.
         flag = x.flag.repeat(len(sizes))
         up = wire(
             x,
@@ -84,7 +86,7 @@ class General(Proof):
             # the query votes for every state of the target, with weight alpha
             (gates.is_query[variable], x.label[state], uniform),
             (gates.is_query, log_weight, np.log([self.alpha(size) for size in sizes])),
-            # so does a row that lacks the target, but it counts as a row that does not match
+            # a row that lacks the target votes likewise, with the weight of a mismatch
             (gates.target_missing[variable], x.label[state], uniform),
             (gates.target_missing, log_weight, -c),
         )
@@ -106,7 +108,7 @@ class General(Proof):
         return Weights(read_in, (select, count), read_out, reads_parents=self.reads_parents)
 
     def edges(self, x: Layout, gates: Layout) -> Wire:
-        """The graph is in this one wire: a target shuts the gates that would erase its parents."""
+        """The only wire that holds the graph. It shuts the gates that would erase the parents."""
         child, value = parent_values(self.graph)
         return x.target[child], gates.not_parent[value], -1
 
@@ -114,7 +116,7 @@ class General(Proof):
         return -math.log(self.alpha(min(self.graph.sizes)))
 
     def bound(self, target: str, n_rows: int, matches: Array) -> Array:
-        """The share of the weight that counting would not give, plus rounding."""
+        """Bound the error by the share of the votes that counting would not cast, plus rounding."""
         *parents, k = self.graph.shape(target)
         alpha = self.alpha(k)
         leak = (n_rows - matches) * math.exp(-self.sharpness)

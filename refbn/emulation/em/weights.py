@@ -1,6 +1,6 @@
 """The EM construction: two blocks, looped, where each loop is one step of EM.
 
-There is a token for each completion of each row; see tokens.py.
+A completion is one way to fill in a row's gaps. Each has a token, which tokens.py describes.
 
     block  attention                                    feed-forward
     E      total = sum of exp(joint) over its own row   log_weight = joint - ln total
@@ -56,7 +56,7 @@ class LoopedEM(Proof):
         return stream_layout(self.graph)
 
     def table_ladder(self) -> Ladder:
-        """It reaches down to the least probability that a table can have."""
+        """The logarithm for table entries. Its range reaches the least that they can be."""
         prior = pseudo_count(self.prior)
         return Ladder(prior / (self.max_rows + prior * max(self.graph.sizes)) / 2, 2)
 
@@ -134,7 +134,7 @@ class LoopedEM(Proof):
         return -math.log(LEAST_PROBABILITY)
 
     def step_bound(self, n_rows: int) -> float:
-        """How far the completions' weights can be off, and what that does to their mean.
+        """Bound the error in the completions' weights, and so in their weighted mean.
 
         There is no `bound` for many loops, since EM need not shrink an error.
         """

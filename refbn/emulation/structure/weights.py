@@ -10,7 +10,8 @@ The set score G_T of bdeu.py is a sum over rows of ln(a_T + the earlier rows tha
     3      answer = the mean of the choices' states,    none
            weighted by exp(score)
 
-A choice counts as one more row, so exp(score) is P(the target's column, and this state | parents).
+A choice is a token for one set of parents and one state of the target.
+It counts as one more row, so exp(score) is P(the target's column, and this state | parents).
 """
 
 import math
@@ -63,7 +64,7 @@ class Structure(Proof):
         return stream_layout(self.graph, self.max_parents)
 
     def ladder(self) -> Ladder:
-        """It spans every count that a head can give."""
+        """The logarithm for counts. Its range spans every count that a head can give."""
         return Ladder(self._least_pseudo_count() / 2, 2 * (self.max_rows + self.ess))
 
     def weights(self) -> Weights:
@@ -133,7 +134,7 @@ class Structure(Proof):
         return circuits.match_error(self.sharpness, pairs) / self._least_pseudo_count()
 
     def rounding(self, n_rows: int) -> float:
-        """The most that it can move a set score, in a choice or in the last row."""
+        """The most that rounding can move a set score, in a choice or in the last row."""
         n_tokens = n_rows + 2 + self._most_choices()
         in_sum = circuits.sum_error(n_tokens, n_tokens) + UNIT_ROUNDOFF
         in_logarithm = in_sum + self.ladder().error()

@@ -58,10 +58,17 @@ class Settings:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AnyTableModel(Learned):
-    """A trained model that serves every graph. `load_model("any-table", graph=graph)` gives one."""
+    """A trained `Model` that serves every graph. `load_model("any-table", graph=graph)` gives one.
+
+    Attributes:
+        graph: The `Graph` whose variables it predicts now.
+        weights: Its weights, which are the same for every graph.
+        settings: The settings that it was trained with.
+        losses: The training loss of each step so far.
+    """
 
     settings: Settings
-    losses: Array  # of each step so far
+    losses: Array
 
     @property
     def design(self) -> Design:
@@ -72,7 +79,7 @@ class AnyTableModel(Learned):
         return None
 
     def with_graph(self, graph: Graph) -> Self:
-        """The same weights, for another graph."""
+        """Return the model with the same weights, for another graph."""
         return replace(self, graph=require_type(graph, Graph))
 
     def with_weights(self, weights: Weights | Mapping[str, Any]) -> Self:

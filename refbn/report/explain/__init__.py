@@ -17,7 +17,17 @@ from refbn.report.text import columns, paragraph
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ExplainReport:
-    """It prints as the command does, and a notebook shows its page. Each is made when asked for."""
+    """One prediction, step by step. `explain` returns one.
+
+    Printing it gives the text of `refbn explain`, and a notebook shows its page. Each form is made
+    only when you ask for it.
+
+    Attributes:
+        text: `report.text()` returns the text.
+        json: `report.json()` returns the dictionary that `refbn explain --json` prints.
+        html: `report.html()` returns the page, as a string.
+        within_bound: Whether the answer is within its proven bound. It is True if there is none.
+    """
 
     text: Callable[[], str]
     json: Callable[[], dict[str, Any]]
@@ -25,6 +35,7 @@ class ExplainReport:
     within_bound: bool
 
     def save(self, path: Path) -> None:
+        """Write the page to `path`, as one HTML file."""
         write_text(path, [self.html()])
 
     def __repr__(self) -> str:

@@ -32,7 +32,7 @@ class Predictor:
         self._turn = np.argsort([self.graph.column(name) for name in self.graph.order])
 
     def predict(self, queries: Rows, target: str) -> Array:
-        """Equal to the plain pass.  -> (Q, states)"""
+        """The same answers as the plain pass gives, up to rounding.  -> (Q, states)"""
         rows, queries, _ = self.design.read(self._rows, queries, target)
         pruned = self._pruner.prune(target)
         context, copies = count_distinct(rows, pruned.columns)

@@ -1,4 +1,28 @@
-"""The Transformer in NumPy. Every layer returns (output, backward); see layer.py."""
+"""The Transformer and its usual variants in NumPy, each layer with its backward pass.
+
+A layer is a pure function that returns `(output, backward)`. `backward(d_output)` returns one
+gradient for each differentiable argument, in order, or the gradient alone if there is only one.
+A layer's parameters are its first argument, `p`. They are a frozen dataclass, and their gradient
+is a dataclass of the same type.
+
+>>> import numpy as np
+>>> from refbn import nn
+>>> y, backward = nn.linear(nn.init_linear(4, 2, rng=0), np.ones((3, 4)))
+>>> d_p, dx = backward(np.ones_like(y))
+>>> y.shape, d_p.weight.shape, dx.shape
+((3, 2), (4, 2), (3, 4))
+
+In the shapes, T counts queries, S keys, H heads and G key heads. D is the model's width, K the
+width of a key and V that of a value, and `...` stands for any batch axes. In the formulas, x' is
+the transpose of x, and dx is the gradient of the loss with respect to x.
+
+A layer never modifies its inputs, and raises `InputError` for a shape that does not fit. Only
+masks, biases and positions broadcast. They follow NumPy's rules, but may not enlarge the result.
+
+A layer keeps float32 or float64 if its parameters and inputs share that dtype. It computes float16
+in float32, and rounds its output and gradients back. It converts lists, integers and booleans to
+floats, and refuses complex numbers, masked entries and ragged lists.
+"""
 
 from refbn.nn.activations import gelu, gelu_tanh, log_softplus, relu, silu, tanh
 from refbn.nn.attention import attention, attention_weights

@@ -11,14 +11,20 @@ from refbn.nn.layer import Array, Elementwise, Output, layer
 
 @layer
 def relu(x: Array) -> Output[Array]:
-    """y = max(x, 0).  dx = dy where x > 0, and 0 elsewhere, the kink included."""
+    """The ReLU activation: y = max(x, 0).
+
+    dx = dy where x > 0, and 0 elsewhere, including at x = 0.
+    """
     y = np.maximum(x, 0)
     return y, lambda dy: dy * (y > 0)
 
 
 @layer
 def gelu(x: Array) -> Output[Array]:
-    """y = x Phi(x), with Phi the normal CDF and phi its density.  dx = dy (Phi(x) + x phi(x))"""
+    """The GELU activation: y = x Phi(x), where Phi is the normal CDF and phi is its density.
+
+    dx = dy (Phi(x) + x phi(x))
+    """
     if x.dtype.itemsize > 8:
         raise InputError(f"gelu has no normal CDF for {x.dtype}; use float64")
     cdf = ndtr(x)
@@ -32,8 +38,9 @@ def gelu(x: Array) -> Output[Array]:
 
 @layer
 def gelu_tanh(x: Array) -> Output[Array]:
-    """GPT-2's GELU: y = x (1 + t) / 2, with t = tanh(a (x + b x^3)).
+    """GPT-2's approximation of GELU, with the constants a = sqrt(2 / pi) and b = 0.044715.
 
+    y = x (1 + t) / 2,  t = tanh(a (x + b x^3))
     dx = dy ((1 + t) + x (1 - t^2) a (1 + 3 b x^2)) / 2
     """
     a, b = math.sqrt(2 / math.pi), 0.044715
@@ -48,21 +55,30 @@ def gelu_tanh(x: Array) -> Output[Array]:
 
 @layer
 def silu(x: Array) -> Output[Array]:
-    """y = x s, with s = sigmoid(x).  dx = dy s (1 + x (1 - s))"""
+    """The SiLU activation, also called swish: y = x s, with s = sigmoid(x).
+
+    dx = dy s (1 + x (1 - s))
+    """
     s = expit(x)
     return x * s, lambda dy: dy * s * (1 + x * expit(-x))
 
 
 @layer
 def tanh(x: Array) -> Output[Array]:
-    """y = tanh(x).  dx = dy (1 - y^2)"""
+    """The hyperbolic tangent: y = tanh(x).
+
+    dx = dy (1 - y^2)
+    """
     y = np.tanh(x)
     return y, lambda dy: dy * (1 - y * y)
 
 
 @layer
 def log_softplus(x: Array) -> Output[Array]:
-    """y = ln(s), with s = ln(1 + e^x).  dx = dy sigmoid(x) / s"""
+    """The logarithm of softplus: y = ln(s), with s = ln(1 + e^x).
+
+    dx = dy sigmoid(x) / s
+    """
     near = np.maximum(x, -40)  # further down y is x to the last digit, and s would underflow
     s = np.logaddexp(0, near)
     return np.log(s) + (x - near), lambda dy: dy * expit(near) / s

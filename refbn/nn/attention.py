@@ -61,9 +61,13 @@ def attention_weights(
     softcap: float | None = None,
     **restrictions: Unpack[Restrictions],
 ) -> Output[tuple[Array, ...]]:
-    """softmax(restrict(dot_scores(q, k))).  (..., T, K), (..., S, K) -> (..., T, S)
+    """The share of its attention that each query in q gives to each key in k.
 
-    A query with no allowed key gets zeros. backward gives (dq, dk), and d_bias if there is a bias.
+    weights = softmax(restrict(dot_scores(q, k))).  (..., T, K), (..., S, K) -> (..., T, S)
+
+    `scale` and `softcap` are those of `attention`, and the `restrictions` are its mask, bias,
+    causal, window and align. A query with no allowed key gets zeros. backward gives (dq, dk), and
+    d_bias if there is a bias.
     """
     scores, back_scores = dot_scores(q, k, scale=scale, softcap=softcap)
     allowed, back_restrict = restrict(scores, **restrictions)
@@ -80,18 +84,25 @@ def attention_weights(
 def attention(
     q: Array, k: Array, v: Array, *, drop: Elementwise = identity, **options: Unpack[Options]
 ) -> Output[tuple[Array, ...]]:
-    """y = attention_weights(q, k) v.  (..., T, K), (..., S, K), (..., S, V) -> (..., T, V)
+    """Each query in q averages the values v, and gives most weight to the keys k that suit it.
 
-    mask     True where a query may look at a key; broadcasts to (..., T, S)
-    bias     added to the scores after the softcap; broadcasts to (..., T, S)
-    causal   a query sees no key after its own position
-    window   a query sees only (left, right) keys around its own position
-    align    where that position is when T != S: "top-left" or "bottom-right"
-    scale    1 / sqrt(K) by default; 1 is unscaled attention
-    softcap  squashes the scores into (-softcap, softcap)
-    drop     a dropout on the weights
+    y = attention_weights(q, k) v.  (..., T, K), (..., S, K), (..., S, V) -> (..., T, V)
+    dv = weights' dy,  d_weights = dy v'
 
-    dv = weights' dy,  d_weights = dy v'.  backward gives (dq, dk, dv), and d_bias if there is one.
+    backward gives (dq, dk, dv), and d_bias if there is a bias. These are the options:
+
+    mask     True where a query may look at a key. It broadcasts to (..., T, S).
+    bias     Is added to the scores after the softcap. It broadcasts to (..., T, S).
+    causal   If True, a query sees no key after its own position.
+    window   A query sees (left, right) keys on each side of its own position. None is no limit.
+    align    Sets that position if T != S. "top-left", the default, puts the first query at the
+             first key. "bottom-right" puts the last query at the last key, as a cache needs.
+    scale    The factor on q k'. It is 1 / sqrt(K) by default.
+    softcap  Each score s becomes softcap * tanh(s / softcap).
+    drop     A dropout on the weights, from `dropper`.
+
+    A query with no allowed key has zero output and zero gradient. A mask hides any finite key or
+    value, but may not hide NaN or infinity, since 0 * NaN is NaN. So fill padding with zeros.
     """
     require_shapes(q, k, v)
     weights, back_weights = attention_weights(q, k, **options)

@@ -36,15 +36,22 @@ def linear_attention(
     valid: Mask | None = None,
     tile: int = 128,
 ) -> Output[tuple[Array, Array, Array]]:
-    """y_t = sum_j w[t, j] v_j / sum_j w[t, j],  w[t, j] = phi(q_t) . phi(k_j),  phi = elu + 1.
+    """Attention with a kernel in place of softmax, so that time and memory grow only as T + S.
 
-    (..., T, K), (..., S, K), (..., S, V) -> (..., T, V)
+    y_t = sum_j w[t, j] v_j / sum_j w[t, j],  w[t, j] = phi(q_t) . phi(k_j),  phi = elu + 1
+    q (..., T, K), k (..., S, K), v (..., S, V) -> (..., T, V)
 
-    Causal sums over j <= t only. `valid` broadcasts to (..., S) and hides padded keys; a general
-    mask would bring the T x S matrix back. A query with no key gets zeros.
+    A query with no key gets zeros. A column of ones beside v makes the denominator one more column
+    of the numerator. Each gradient of the product (a b') c is then a product of the same kind.
 
-    A column of ones beside v makes the denominator one more column of the numerator. Each gradient
-    of the product (a b') c is then a product of the same kind.
+    Args:
+        causal: Sum over j <= t only. T must then equal S.
+        valid: False at padded keys. It broadcasts to (..., S). There is no general mask, since
+            that would bring the T x S matrix back.
+        tile: How many tokens are worked on at once.
+
+    Raises:
+        InputError: The weights underflow, even after q and k are shifted up towards zero.
     """
     require_shapes(q, k, v)
     require_count("tile", tile, least=1)
@@ -128,17 +135,28 @@ def _product(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Linformer(Summarised):
-    keys: Array  # E (r, S)
-    values: Array  # F (r, S)
+    """The parameters of `linformer_attention`, which shorten a sequence from S positions to r.
+
+    Attributes:
+        keys: The projection E of the keys, (r, S).
+        values: The projection F of the values, (r, S).
+    """
+
+    keys: Array
+    values: Array
 
 
 @layer
 def linformer_attention(
     p: Linformer, q: Array, k: Array, v: Array, *, scale: float | None = None
 ) -> Output[tuple[Linformer, Array, Array, Array]]:
-    """y = attention(q, E k, F v).  (..., T, K), (..., S, K), (..., S, V) -> (..., T, V)
+    """Attention to keys and values that are first projected down to r positions.
 
-    E and F mix all positions, so the length is fixed and there is no causal form.
+    y = attention(q, E k, F v).  (..., T, K), (..., S, K), (..., S, V) -> (..., T, V)
+
+    E and F come from the `Linformer` p, and `scale` is that of `attention`. Time and memory grow as
+    (T + S) r. E and F mix all positions, so the length is fixed and there is no causal form.
+    backward gives (d_p, dq, dk, dv).
     """
     require_shapes(q, k, v)
     if p.keys.shape != p.values.shape or p.keys.shape[1:] != (k.shape[-2],):
@@ -159,21 +177,31 @@ def linformer_attention(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Additive(Summarised):
-    query: Linear  # query width -> hidden
-    key: Linear  # key width -> hidden
-    score: Linear  # hidden -> 1
+    """The parameters of `additive_attention`, which scores a pair by w' tanh(W q + U k).
+
+    Attributes:
+        query: The linear layer W, from the width of a query to the hidden width.
+        key: The linear layer U, from the width of a key to the hidden width.
+        score: The linear layer w, from the hidden width to 1.
+    """
+
+    query: Linear
+    key: Linear
+    score: Linear
 
 
 @layer
 def additive_attention(
     p: Additive, q: Array, k: Array, v: Array, **restrictions: Unpack[Restrictions]
 ) -> Output[tuple[Any, ...]]:
-    """y = softmax(s) v,  s[t, j] = w' tanh(W q_t + U k_j).  q and k may differ in width.
+    """Attention in which a small network scores each pair, so q and k may differ in width.
 
+    y = softmax(s) v,  s[t, j] = w' tanh(W q_t + U k_j)
     q (..., T, any), k (..., S, any), v (..., S, V) -> (..., T, V)
 
-    It holds a (T, S, hidden) array where a dot product needs (T, S), which is why it lost.
-    backward gives (d_additive, dq, dk, dv), and d_bias if there is a bias.
+    W, U and w come from the `Additive` p. The `restrictions` are the mask, bias, causal, window and
+    align of `attention`. Time and memory grow as T S hidden, where a dot product holds only T S
+    numbers. backward gives (d_p, dq, dk, dv), and d_bias if there is a bias.
     """
     projected_q, back_query = linear(p.query, q)
     projected_k, back_key = linear(p.key, k)

@@ -17,12 +17,18 @@ from refbn.nn.layer import Array, Mask, Output, layer
 def axial_attention(
     q: Array, k: Array, v: Array, *, grid: Sequence[int], axis: int, attend: Attend = attention
 ) -> Output[tuple[Array, ...]]:
-    """A token attends to those that differ from it along one axis alone (Ho et al.).
+    """Attention along one axis of a grid, such as within each row of a table (Ho et al.).
 
     q, k (..., T, K), v (..., T, V) -> (..., T, V)
 
-    The T tokens fill `grid` in row-major order. `attend` sees each line of the grid as a sequence
-    of its own, (..., the other axes, grid[axis], K). Moving tokens only moves their gradients.
+    A token attends to the tokens on its own line of the grid. The layer only moves tokens, so its
+    backward pass moves their gradients back, and gives (dq, dk, dv).
+
+    Args:
+        grid: The shape of the grid, which the T tokens fill in row-major order.
+        axis: The axis along which the lines run, counted from 0.
+        attend: The attention within a line. It sees each line as a sequence of its own, in arrays
+            of shape (..., the other axes, grid[axis], K).
     """
     require_count("axis", axis, most=len(grid) - 1)
     if any(x.shape[-2:-1] != (math.prod(grid),) for x in (q, k, v)):
@@ -54,11 +60,17 @@ def relative_attention(
     """Attention with a bias that each query chooses from F features of a pair (Shaw et al.).
 
     bias[t, s] = r[t] . pairs[t, s],  where r is the last F entries of the query
+    dr[t] = the sum over s of d_bias[t, s] pairs[t, s]
 
     q (..., T, K + F), k (..., S, K), v (..., S, V), pairs (..., T, S, F) -> (..., T, V)
 
-    The batch axes of `pairs` broadcast. The bias is learned, since a query is a learned function of
-    its token.  dr[t] = the sum over s of d_bias[t, s] pairs[t, s]
+    The bias is learned, since a query is a learned function of its token. backward gives
+    (dq, dk, dv).
+
+    Args:
+        pairs: What is known of each query and key together, such as how far apart they are. It is
+            a constant, and its batch axes broadcast.
+        mask: True where a query may look at a key. It broadcasts to (..., T, S).
     """
     pairs = as_array("pairs", pairs).astype(q.dtype, copy=False)
     if pairs.ndim < 3 or min(q.ndim, k.ndim) < 2 or q.shape[-1] != k.shape[-1] + pairs.shape[-1]:

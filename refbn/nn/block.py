@@ -17,13 +17,21 @@ from refbn.nn.tree import Summarised
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Block(Summarised):
+    """The parameters of `block`.
+
+    `attention` and `feed_forward` are its two sublayers. A decoder that reads an encoder has a
+    third, `cross`. Their norms are `attention_norm`, `feed_forward_norm` and `cross_norm`, and None
+    is no norm. With `norm_first`, each norm stands before its sublayer. Without it, each stands
+    after the sum, as in the original Transformer.
+    """
+
     attention: MultiHead
     feed_forward: FeedForward
     attention_norm: Norm = None
     feed_forward_norm: Norm = None
-    cross: MultiHead | None = None  # only in a decoder that reads an encoder
+    cross: MultiHead | None = None
     cross_norm: Norm = None
-    norm_first: bool = True  # False is the original Transformer's post-norm
+    norm_first: bool = True
 
 
 @layer
@@ -36,10 +44,14 @@ def block(
     cross_attend: Attend = attention,
     drop: Elementwise = identity,
 ) -> Output[tuple[Any, ...]]:
-    """x = x + self_attention(x),  x = x + feed_forward(x).  (..., T, D) -> same
+    """One Transformer block, in which each sublayer adds its result to the stream x.
 
-    Norms stand before each sublayer or after each sum. Between the two sums, a decoder attends to
-    a memory (..., S, any width). backward gives (d_block, dx), and d_memory if there is a memory.
+    x = x + self_attention(x),  x = x + feed_forward(x).  (..., T, D) -> same
+
+    Between these two sums, a block with cross-attention also attends to `memory`, an encoder's
+    output of shape (..., S, any width). `attend` and `cross_attend` are the functions with which
+    the heads attend, as in `multi_head`. `drop` is a dropout on each sublayer's result.
+    backward gives (d_block, dx), and d_memory if there is a memory.
     """
     if (p.cross is None) != (memory is None):
         raise InputError("a block takes a memory if, and only if, it has cross-attention")

@@ -40,9 +40,16 @@ def blocked_attention(
     scale: float | None = None,
     softcap: float | None = None,
 ) -> Output[tuple[Array, ...]]:
-    """Equal to attention(q, k, v, ...), holding at most tile x tile scores at once.
+    """Compute exactly what `attention` does, with memory that grows only as T + S.
 
-    Softmax's backward needs sum_j(p_j dp_j) over a whole row. That is dy . y, which needs no tile.
+    q (..., T, K), k (..., S, K), v (..., S, V) -> (..., T, V)
+
+    It holds at most `tile` x `tile` scores at once, and keeps a running softmax. Time still grows
+    as T S. `mask`, `bias`, `causal`, `window`, `align`, `scale` and `softcap` are those of
+    `attention`, and so are the gradients that backward gives.
+
+    The backward pass of softmax needs sum_j(p_j dp_j) over a whole row. That sum equals dy . y, so
+    no row has to be held for it.
     """
     require_shapes(q, k, v)
     require_count("tile", tile, least=1)
@@ -102,9 +109,10 @@ def blocked_attention(
 def windowed_attention(
     q: Array, k: Array, v: Array, *, tile: int = 128, **options: Unpack[Options]
 ) -> Output[tuple[Array, ...]]:
-    """Sliding-window attention (Beltagy et al.): equal to attention(q, k, v, window=(left, right)).
+    """Sliding-window attention (Beltagy et al.), whose time grows as T times the window's size.
 
-    Only the tiles that the window touches are made, so time is linear in the length too.
+    It equals attention(q, k, v, window=(left, right)), but makes only the tiles that the window
+    touches. `tile` and the `options` are those of `blocked_attention`, and `window` is required.
     """
     if options.get("window") is None:
         raise InputError("windowed_attention needs window=(left, right)")

@@ -48,9 +48,20 @@ class KeyValueCache:
 
 
 class CachedDecoder:
-    """Feeds a batch of sequences to a Transformer a few tokens at a time. For inference only.
+    """Feed a batch of sequences to a Transformer a few tokens at a time, with a key-value cache.
 
-    The logits of the steps, joined, equal transformer(p, all the tokens, source=source).
+    The logits of the steps, joined, equal transformer(p, all the tokens, source=source). There is
+    no backward pass. A key head that several query heads share is stored once.
+
+    Args:
+        p: A `Transformer` that has a decoder.
+        source: The encoder's tokens, (batch, S), if the model has an encoder.
+        source_valid: False at the padding of the source.
+
+    >>> from refbn import nn
+    >>> decoder = nn.CachedDecoder(nn.init_transformer(10, 8, n_blocks=1, n_heads=2, rng=0))
+    >>> decoder.step([[3, 1, 4]]).shape, decoder.step([[1]]).shape
+    ((1, 3, 10), (1, 1, 10))
     """
 
     def __init__(
@@ -66,7 +77,10 @@ class CachedDecoder:
         self._cross = [KeyValueCache(block.cross) for block in blocks]
 
     def step(self, tokens: ArrayLike, *, only_last: bool = False) -> Array:
-        """The logits after each new token.  (batch, n) -> (batch, n or 1, vocabulary)"""
+        """Read n more tokens in each row, and return the logits after each of them.
+
+        tokens (batch, n) -> (batch, n, vocabulary),  or (batch, 1, vocabulary) with only_last
+        """
         shape, kept = as_array("tokens", tokens).shape, self._own[0].kept
         if len(shape) != 2 or not shape[1] or (kept and shape[0] != len(kept[0])):
             batch = len(kept[0]) if kept else "batch"
@@ -83,7 +97,7 @@ class CachedDecoder:
         return read_out(self._p, y[:, -1:] if only_last else y)[0]
 
     def select(self, rows: ArrayLike) -> None:
-        """Go on with these rows of the batch, in this order. A row may be named twice."""
+        """Keep only these `rows` of the batch, in this order. A row may be named twice."""
         index = np.asarray(rows)
         for cache in self._own + self._cross:
             cache.kept = [_rows(array, index) for array in cache.kept]

@@ -37,10 +37,28 @@ def greedy_decode(
     adjust: Adjust | None = None,
     progress: Progress | None = None,
 ) -> Tokens:
-    """The likeliest token at each step.  prompt (batch, T) -> the new tokens (batch, <= steps)
+    """Continue each prompt with the likeliest token at each step.
 
-    A row that has written an `end` repeats it, and decoding stops when all have. `adjust` may
-    change the logits first; it forbids a token with -inf.
+    Args:
+        p: A `Transformer` that has a decoder.
+        prompt: The tokens to continue, (batch, T). All the prompts have one length.
+        steps: The most tokens to write.
+        source: The encoder's tokens, (batch, S), if the model has an encoder.
+        source_valid: False at the padding of the source.
+        end: A token that ends a text, or several. A row that has written one repeats it, and
+            decoding stops when all the rows have.
+        adjust: A function `adjust(written, scores)` that returns other scores for the next token.
+            It gets the new tokens so far, (batch, n), and the logits, (batch, vocabulary). It
+            forbids a token by giving it -inf.
+        progress: Is called with (steps done, steps in all).
+
+    Returns:
+        The new tokens, of shape (batch, at most steps).
+
+    >>> from refbn import nn
+    >>> p = nn.init_transformer(vocabulary=10, width=8, n_blocks=1, n_heads=2, rng=0)
+    >>> nn.greedy_decode(p, [[3, 1], [4, 1]], steps=5).shape
+    (2, 5)
     """
     decoder = CachedDecoder(p, source=source, source_valid=source_valid)
     return _extend(decoder, prompt, steps, end, lambda z: z.argmax(axis=-1), adjust, progress)
@@ -61,10 +79,17 @@ def sample_decode(
     adjust: Adjust | None = None,
     progress: Progress | None = None,
 ) -> Tokens:
-    """Like greedy_decode, drawing from softmax(logits / temperature) over the top_k likeliest, and
-    among those over the fewest whose probabilities reach top_p.
+    """Continue each prompt with tokens that are drawn from softmax(logits / temperature).
 
-    The largest of logits plus Gumbel noise is such a draw, and temperature 0 needs no special case.
+    `prompt`, `steps`, `source`, `source_valid`, `end`, `adjust`, `progress` and the result are as
+    in `greedy_decode`. A draw is made by adding Gumbel noise to the logits and taking the largest,
+    so temperature 0 needs no special case.
+
+    Args:
+        temperature: Below 1 it favours the likeliest tokens, and 0 is greedy.
+        top_k: Draw only from this many of the likeliest tokens.
+        top_p: Among those, draw only from the fewest whose probabilities add up to this share.
+        rng: A seed or a NumPy generator.
     """
     require_number("temperature", temperature)
     require_number("top_p", top_p, most=1)
@@ -101,16 +126,32 @@ def beam_search(
     adjust: Adjust | None = None,
     progress: Progress | None = None,
 ) -> list[tuple[Tokens, float]]:
-    """Up to `width` pairs (new tokens, score), best first, for one prompt (T,) and source (S,).
+    """Search for the best continuations of one prompt.
 
-    score = ln P(new tokens) / their number ^ length_penalty. Each step keeps the `width` likeliest
-    continuations, and one that writes an `end` leaves the beam. `stop` says when the search ends:
+    score = ln P(new tokens)  /  (their number ^ length_penalty)
 
-    empty     It takes its place with it, until none is left. So width 1 is greedy, and a width of
-              vocabulary ^ steps tries everything.
-    enough    Here and below, the next best takes its place. `width` have finished.
-    unlikely  Also, they all score above what the best in the beam would if it ended now.
-    certain   Or above what it could at any length.
+    The beam is the set of unfinished continuations. Each step extends them by one token and keeps
+    the likeliest, and one that writes an `end` leaves the beam. `steps`, `end`, `adjust` and
+    `progress` are as in `greedy_decode`, but `adjust` is given log probabilities.
+
+    With `stop="empty"`, the beam narrows by one whenever a continuation leaves it, and the search
+    ends when it is empty. So width 1 is greedy, and a width of vocabulary ^ steps tries everything.
+    With the other three values the next best continuation fills the gap, and the search ends when:
+
+    "enough"    `width` continuations have finished.
+    "unlikely"  They also score above what the best in the beam would score if it ended now.
+    "certain"   They also score above what it could score at any length.
+
+    These three are transformers' `early_stopping` of True, False and "never".
+
+    Args:
+        prompt: The tokens to continue, (T,).
+        source: The encoder's tokens, (S,), if the model has an encoder.
+        width: How many continuations the beam holds.
+        length_penalty: A larger one favours longer continuations.
+
+    Returns:
+        Up to `width` pairs (new tokens, score), with the best first.
     """
     require_count("steps", steps, least=1)
     require_count("width", width, least=1)

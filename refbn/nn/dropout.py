@@ -13,9 +13,11 @@ from refbn.randomness import Seed, generator
 
 @layer
 def dropout(x: Array, rate: float, *, rng: Seed = None) -> Output[Array]:
-    """y = x * keep / (1 - rate), each keep being 0 with probability `rate`, so that E[y] = x.
+    """Set each entry of x to zero with probability `rate`, and scale the rest so that E[y] = x.
 
-    dx = dy * keep / (1 - rate), with the same keep.
+    y = x * keep / (1 - rate),  dx = dy * keep / (1 - rate)
+
+    Both passes use the same random pattern, keep. `rng` is a seed or a NumPy generator.
     """
     require_number("the dropout rate", rate, most=1)
     if rate == 0:
@@ -26,5 +28,8 @@ def dropout(x: Array, rate: float, *, rng: Seed = None) -> Output[Array]:
 
 
 def dropper(rate: float, *, rng: Seed = None) -> Elementwise:
-    """A `drop` argument for attention, blocks and models. Each use draws a new pattern."""
+    """Make a dropout of this `rate`, for the `drop` argument of attention, blocks and models.
+
+    Each use of it draws a new pattern from `rng`, which is a seed or a NumPy generator.
+    """
     return partial(dropout, rate=rate, rng=generator(rng))

@@ -13,7 +13,9 @@ from refbn.nn.layer import Array, Output, layer
 
 @layer
 def embed(table: Array, ids: ArrayLike) -> Output[Array]:
-    """y = table[ids] = one_hot(ids) table.  (entries, D), (...) -> (..., D)
+    """Look up a row of `table` for each of the `ids`, which are tokens or positions.
+
+    y = table[ids] = one_hot(ids) table.  (entries, D), (...) -> (..., D)
 
     d_table = one_hot(ids)' dy, so an entry that was used twice gets the sum of two gradients.
     """

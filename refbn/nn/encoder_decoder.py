@@ -16,7 +16,13 @@ from refbn.nn.stack import Stack, stack
 def encoder(
     p: Stack, x: Array, *, valid: Mask | None = None, drop: Elementwise = identity
 ) -> Output[tuple[Any, ...]]:
-    """Every position sees every valid one.  x (..., T, D), valid (..., T) -> (..., T, D)"""
+    """A `stack` in which every token sees every other, apart from padding.
+
+    x (..., T, D), valid (..., T) -> (..., T, D)
+
+    p is a `Stack`. `valid` is False at padding, and `drop` is a dropout on each sublayer's result.
+    backward gives (d_p, dx).
+    """
     return stack(p, x, mask=hide_padding(valid, x), drop=drop)
 
 
@@ -30,7 +36,19 @@ def decoder(
     memory_valid: Mask | None = None,
     drop: Elementwise = identity,
 ) -> Output[tuple[Any, ...]]:
-    """A position sees itself, those before it, and all of an encoder's output if there is one."""
+    """A `stack` in which a token sees itself, those before it, and all of an encoder's output.
+
+    x (..., T, D), memory (..., S, any width) -> (..., T, D)
+
+    backward gives (d_p, dx), and d_memory if there is a memory.
+
+    Args:
+        p: A `Stack`.
+        memory: The encoder's output, if the blocks have cross-attention.
+        valid: False at the padding of x, (..., T).
+        memory_valid: False at the padding of the memory, (..., S).
+        drop: A dropout on each sublayer's result, from `dropper`.
+    """
     attend = partial(attention, causal=True, mask=hide_padding(valid, x))
     cross_attend = partial(attention, mask=hide_padding(memory_valid, memory))
     return stack(p, x, memory, attend=attend, cross_attend=cross_attend, drop=drop)

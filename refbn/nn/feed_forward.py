@@ -12,20 +12,29 @@ from refbn.nn.tree import Summarised
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FeedForward(Summarised):
-    up: Linear  # D -> hidden
-    down: Linear  # hidden -> D
-    activation: str = "relu"  # or "gelu", "gelu_tanh", "silu" or "tanh"
-    gate: Linear | None = None  # D -> hidden
+    """The parameters of `feed_forward`.
+
+    `up` maps the width D to the hidden width, and `down` maps it back. `activation` is "relu",
+    "gelu", "gelu_tanh", "silu" or "tanh". Two parts are optional: `gate` has the shape of `up`, and
+    `out_norm` is a norm on the result, as in Gemma 2.
+    """
+
+    up: Linear
+    down: Linear
+    activation: str = "relu"
+    gate: Linear | None = None
     _: KW_ONLY
-    out_norm: Norm = None  # on the result, as in Gemma 2
+    out_norm: Norm = None
 
 
 @layer
 def feed_forward(p: FeedForward, x: Array) -> Output[tuple[FeedForward, Array]]:
-    """y = activation(x W1 + b1) W2 + b2, for each token alone.  (..., D) -> same
+    """Two linear layers with an activation between them, which change each token of x alone.
+
+    y = activation(x W1 + b1) W2 + b2.  (..., D) -> same
 
     With a gate (Shazeer), y = (activation(x Wg + bg) * (x W1 + b1)) W2 + b2. Each factor's gradient
-    is the other factor times the product's, and x is used twice.
+    is the other factor times the product's gradient, and the two paths back to x add.
     """
     f = activation(p.activation)
     result, back_layers = _plain(p, f, x) if p.gate is None else _gated(p, p.gate, f, x)

@@ -26,21 +26,33 @@ def check_gradients(
     tolerance: float = 1e-6,
     entries: int | None = None,
 ) -> None:
-    """Raise AssertionError unless backward matches central differences, entry by entry.
+    """Check a layer's backward pass against central differences, entry by entry.
 
-    forward(*arguments) returns (y, backward). Each argument is a float array or a tree of them,
-    and is copied to float64; bind anything else with a lambda. With a random upstream gradient
-    dy, the loss is L = sum(y * dy), so backward(dy) must be its gradient:
+    With a random upstream gradient dy, the loss is L = sum(y * dy), so backward(dy) must be its
+    gradient. An entry passes if this holds for some step h:
 
         slope = (L(x + h e_i) - L(x - h e_i)) / 2h
         |backward(dy)[i] - slope| <= tolerance * |slope|
 
-    for some step h. A gradient that is zero or tiny, such as a key bias's, cannot meet that. It
-    must instead be within the slope's own error at every step: rounding, which is about
+    A gradient that is zero or tiny, such as a key bias's, cannot meet that. It must instead be
+    within the slope's own error at every step. That error is the rounding, which is about
     roundoff * |L| / h, plus the slope's change to the next step. No term has a fixed size, so the
-    check is the same at any scale.
+    check is the same at any scale. A gradient below the rounding of the output cannot be judged.
 
-    `entries` limits the check to that many random entries of each array.
+    Args:
+        forward: The layer. `forward(*arguments)` returns (y, backward).
+        arguments: Each is a float array or a tree of them, such as a layer's parameters, and is
+            copied to float64. Bind anything else with a lambda.
+        rng: A seed or a NumPy generator, for dy and for the choice of entries.
+        tolerance: The relative error that is allowed.
+        entries: Check only this many random entries of each array. By default all are checked.
+
+    Raises:
+        AssertionError: A gradient is wrong. The message names the array and the entry.
+
+    >>> import numpy as np
+    >>> from refbn import nn
+    >>> nn.check_gradients(nn.linear, nn.init_linear(3, 2, rng=0), np.ones((4, 3)))
     """
     rng = generator(rng)
     inputs = map_arrays(lambda array: np.array(array, dtype=np.float64), arguments)

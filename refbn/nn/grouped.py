@@ -13,9 +13,12 @@ from refbn.nn.layer import Array, Output, layer
 def grouped_attention(
     q: Array, k: Array, v: Array, *, attend: Attend = attention
 ) -> Output[tuple[Array, ...]]:
-    """H query heads share G key heads, neighbours together: 4 on 2 use key heads 0, 0, 1, 1.
+    """Attention in which H query heads share G heads of keys and values.
 
     q (..., H, T, K), k (..., G, S, K), v (..., G, S, V) -> (..., H, T, V)
+
+    G must divide H, and neighbours share: 4 query heads on 2 key heads use key heads 0, 0, 1, 1.
+    `attend` does the attention, and sees k and v repeated to H heads. backward gives (dq, dk, dv).
     """
     if min(q.ndim, k.ndim, v.ndim) < 3 or not k.shape[-3] or q.shape[-3] % k.shape[-3]:
         raise InputError(

@@ -19,7 +19,11 @@ from refbn.randomness import Seed, generator
 
 
 def init_linear(n_in: int, n_out: int, *, bias: bool = True, rng: Seed = None) -> Linear:
-    """Uniform weights of variance 2 / (in + out) (Glorot and Bengio), and a zero bias."""
+    """Make a random `Linear` from the width `n_in` to the width `n_out`, in float64.
+
+    The weights are uniform, with variance 2 / (n_in + n_out) (Glorot and Bengio). The bias is zero,
+    or is left out if `bias` is False. `rng` is a seed or a NumPy generator.
+    """
     require_count("a width", n_in, least=1)
     require_count("a width", n_out, least=1)
     limit = math.sqrt(6 / (n_in + n_out))
@@ -37,7 +41,17 @@ def init_multi_head(
     source_width: int | None = None,
     rng: Seed = None,
 ) -> MultiHead:
-    """Key and value widths are per head, and width / n_heads unless given."""
+    """Make a random `MultiHead`, in float64.
+
+    Args:
+        width: The width D of the input and of the result.
+        n_heads: The number H of query heads.
+        n_key_heads: The number G of key heads, which must divide H. By default it is H.
+        key_width: The width K of each head's queries and keys. By default it is D / H.
+        value_width: The width V of each head's values. By default it is D / H.
+        source_width: The width of the source in cross-attention. By default it is D.
+        rng: A seed or a NumPy generator.
+    """
     groups = n_heads if n_key_heads is None else n_key_heads
     require_count("n_heads", n_heads, least=1)
     require_count("n_key_heads", groups, least=1)
@@ -70,7 +84,21 @@ def init_stack(
     cross: bool = False,
     rng: Seed = None,
 ) -> Stack:
-    """`hidden` is 4 * width unless given; `norm` is "layer", "rms" or None."""
+    """Make a random `Stack`, in float64.
+
+    Args:
+        width: The width D of the stream.
+        n_blocks: The number of blocks.
+        n_heads: The number of query heads in each attention.
+        n_key_heads: The number of key heads, which must divide `n_heads`. By default it equals it.
+        hidden: The hidden width of each feed-forward. By default it is 4 D.
+        activation: "relu", "gelu", "gelu_tanh", "silu" or "tanh".
+        norm: "layer", "rms", or None for no norms.
+        norm_first: True puts a norm before each sublayer, and one after the last block. False puts
+            a norm after each sum.
+        cross: Give each block cross-attention, as a decoder needs to read an encoder.
+        rng: A seed or a NumPy generator.
+    """
     require_count("n_blocks", n_blocks, least=1)
     if norm not in ("layer", "rms", None):
         raise InputError(f"norm must be 'layer', 'rms' or None, not {norm!r}")
@@ -114,10 +142,26 @@ def init_transformer(
     rng: Seed = None,
     **options: Any,
 ) -> Transformer:
-    """A decoder alone, unless there are encoder_blocks. Other options go to init_stack.
+    """Make a random `Transformer`, in float64. It is a decoder alone unless it has encoder_blocks.
 
-    The source shares the embedding unless it has a vocabulary of its own, and `tied` shares it with
-    the output. `max_length` matters to learned positions only.
+    Args:
+        vocabulary: The number of different tokens.
+        width: The width D of the stream.
+        n_blocks: The number of blocks in the decoder.
+        n_heads: The number of query heads in each attention.
+        encoder_blocks: The number of blocks in the encoder.
+        source_vocabulary: The number of different source tokens, if the encoder is to have an
+            embedding of its own. By default it shares the decoder's.
+        tied: Use the embedding, transposed, as the output layer.
+        positions: "sinusoidal", "learned", "rotary" or "none".
+        max_length: The number of learned positions. The other kinds ignore it.
+        rng: A seed or a NumPy generator.
+        options: The `n_key_heads`, `hidden`, `activation`, `norm` and `norm_first` of `init_stack`.
+
+    >>> from refbn import nn
+    >>> p = nn.init_transformer(vocabulary=10, width=8, n_blocks=2, n_heads=2, norm="rms", rng=0)
+    >>> p.embedding.shape, len(p.decoder.blocks)
+    ((10, 8), 2)
     """
     require_count("vocabulary", vocabulary, least=1)
     if source_vocabulary is not None and not encoder_blocks:
@@ -143,13 +187,21 @@ def init_transformer(
 
 
 def init_lstm(n_in: int, width: int, *, rng: Seed = None) -> LSTM:
-    """The forget gate's bias starts at 1, so that the cell remembers at first (Gers et al.)."""
+    """Make a random `LSTM` for inputs of width `n_in`, with a state of this `width`, in float64.
+
+    The forget gate's bias starts at 1, so that the cell remembers at first (Gers et al.). `rng` is
+    a seed or a NumPy generator.
+    """
     rng = generator(rng)
     weight, recurrent = (init_linear(n, 4 * width, rng=rng).weight for n in (n_in, width))
     return LSTM(Linear(weight, np.repeat([0.0, 1.0, 0.0, 0.0], width)), recurrent)
 
 
 def init_additive(query_width: int, key_width: int, hidden: int, *, rng: Seed = None) -> Additive:
+    """Make a random `Additive` for queries of `query_width` and keys of `key_width`, in float64.
+
+    The network that scores a pair has `hidden` units. `rng` is a seed or a NumPy generator.
+    """
     rng = generator(rng)
     return Additive(
         query=init_linear(query_width, hidden, rng=rng),
@@ -159,7 +211,11 @@ def init_additive(query_width: int, key_width: int, hidden: int, *, rng: Seed = 
 
 
 def init_linformer(length: int, rank: int, *, rng: Seed = None) -> Linformer:
-    """Entries of variance 1 / length, so that a projected key is as large as a key."""
+    """Make a random `Linformer` that projects `length` positions down to `rank`, in float64.
+
+    Its entries have variance 1 / length, so that a projected key is as large as a key. `rng` is a
+    seed or a NumPy generator.
+    """
     require_count("length", length, least=1)
     require_count("rank", rank, least=1)
     return Linformer(*generator(rng).normal(0, 1 / math.sqrt(length), (2, rank, length)))

@@ -14,14 +14,21 @@ from refbn.nn.tree import Summarised
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Linear(Summarised):
-    weight: Any  # (in, out): an array, or a scipy.sparse array where it is mostly zeros
-    bias: Array | None = None  # (out,)
+    """The parameters of `linear`.
+
+    `weight` is W, of shape (in, out). It may be a scipy.sparse array, if it is mostly zeros.
+    `bias` is b, of shape (out,), or None.
+    """
+
+    weight: Any
+    bias: Array | None = None
 
 
 @layer
 def linear(p: Linear, x: Array) -> Output[tuple[Linear, Array]]:
-    """y = x W + b.  (..., in) -> (..., out)
+    """Multiply each row of x by a matrix, and add a bias.
 
+    y = x W + b.  (..., in) -> (..., out)
     dW = x' dy,  db = the sum of dy over rows,  dx = dy W'
     """
     if p.weight.ndim != 2 or x.shape[-1:] != p.weight.shape[:1]:

@@ -21,12 +21,22 @@ from refbn.nn.softmax import log_softmax, row_peak
 def cross_entropy(
     logits: Array, targets: ArrayLike, *, smoothing: float = 0.0, ignore: int | None = None
 ) -> Output[Array]:
-    """-sum(t ln p),  p = softmax(logits),  t = (1 - smoothing) one_hot(target) + smoothing / C.
+    """The mean cross-entropy of logits against the right classes. backward(1.0) gives d_logits.
 
-    logits (..., C), targets (...).  d_logits = (p - t) / n
+    loss = -sum(t ln p) / n,  p = softmax(logits),  d_logits = (p - t) / n
+    t = (1 - smoothing) one_hot(target) + smoothing / C
 
-    The smoothing is spread over all C classes, as in PyTorch. Targets equal to `ignore` are
-    padding, and n counts the others; if there are none, the loss is 0.
+    Args:
+        logits: The scores of the C classes, (..., C).
+        targets: The right class for each row of logits, (...).
+        smoothing: The share of each target that is spread over all C classes, as in PyTorch.
+        ignore: The padding token. Targets that equal it are left out, and n counts the others. If
+            there are no others, the loss is 0.
+
+    >>> from refbn import nn
+    >>> loss, backward = nn.cross_entropy([[0.0, 0.0]], [1])
+    >>> round(float(loss), 4), backward(1.0)
+    (0.6931, array([[ 0.5, -0.5]]))
     """
     require_number("smoothing", smoothing, most=1)
     targets = as_array("targets", targets)
@@ -58,7 +68,12 @@ def cross_entropy(
 
 @layer
 def soft_cross_entropy(logits: Array, targets: ArrayLike) -> Output[Array]:
-    """-sum(t ln softmax(logits)), for target distributions t.  logits, targets (..., C)"""
+    """The cross-entropy of logits against target distributions t, as a mean over the n rows.
+
+    loss = -sum(t ln softmax(logits)) / n.  logits, targets (..., C)
+
+    backward(1.0) gives d_logits.
+    """
     targets = as_array("targets", targets).astype(logits.dtype)
     _require_shape("targets", targets.shape, logits.shape, logits)
     log_probs, back_log_softmax = log_softmax(logits)
@@ -69,7 +84,12 @@ def soft_cross_entropy(logits: Array, targets: ArrayLike) -> Output[Array]:
 
 @layer
 def tv_loss(probs: Array, targets: ArrayLike) -> Output[Array]:
-    """Total variation, sum |p - t| / 2.  probs, targets (..., C).  d_probs = sign(p - t) / 2n"""
+    """The total variation distance from probs p to targets t, as a mean over the n rows.
+
+    loss = sum |p - t| / 2n,  d_probs = sign(p - t) / 2n.  probs, targets (..., C)
+
+    backward(1.0) gives d_probs.
+    """
     targets = as_array("targets", targets).astype(probs.dtype)
     _require_shape("targets", targets.shape, probs.shape, probs)
     gap, share = probs - targets, 1 / (2 * _rows(probs))
@@ -78,9 +98,12 @@ def tv_loss(probs: Array, targets: ArrayLike) -> Output[Array]:
 
 @layer
 def quantile_loss(predicted: Array, targets: ArrayLike, quantiles: ArrayLike) -> Output[Array]:
-    """The pinball loss max(q e, (q - 1) e), e = target - predicted, averaged over quantiles q too.
+    """The pinball loss of predicted quantiles, as a mean over the n rows and the Q quantiles.
 
-    predicted (..., Q), targets (...), quantiles (Q,).  d_predicted = ([e < 0] - q) / nQ
+    loss = mean(max(q e, (q - 1) e)),  e = target - predicted,  d_predicted = ([e < 0] - q) / nQ
+    predicted (..., Q), targets (...), quantiles (Q,)
+
+    `quantiles` holds the levels q, each from 0 to 1. backward(1.0) gives d_predicted.
     """
     targets = as_array("targets", targets).astype(predicted.dtype)
     levels = as_array("quantiles", quantiles).astype(predicted.dtype)

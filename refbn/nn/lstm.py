@@ -14,18 +14,28 @@ from refbn.nn.tree import Summarised
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LSTM(Summarised):
-    input: Linear  # in -> 4 D: the gates i, f, g, o side by side, in PyTorch's order
-    recurrent: Array  # (D, 4 D)
+    """The parameters of `lstm` and `lstm_states`, for a state of width D.
+
+    Attributes:
+        input: The linear layer W and b, from the input's width to 4 D. It holds the gates i, f, g
+            and o side by side, in PyTorch's order.
+        recurrent: The matrix U, (D, 4 D), which reads the previous hidden state.
+    """
+
+    input: Linear
+    recurrent: Array
 
 
 @layer
 def lstm_states(p: LSTM, x: Array, state: Array | None = None) -> Output[tuple[Any, ...]]:
-    """(h, c) after each step.  x (..., T, in), state (..., 2, D) -> (..., T, 2, D)
+    """Run an LSTM along a sequence, and give its hidden state h and its cell c after each step.
 
-        i, f, g, o = sigmoid, sigmoid, tanh, sigmoid of (x_t W + b + h U)
-        c = f c + i g,   h = o tanh(c)
+    i, f, g, o = sigmoid, sigmoid, tanh, sigmoid of (x_t W + b + h U)
+    c = f c + i g,   h = o tanh(c)
+    x (..., T, in), state (..., 2, D) -> (..., T, 2, D)
 
-    The first state is zero unless given. backward gives (d_lstm, dx), and d_state if it was.
+    `state` is (h, c) before the first step, and is zero by default. backward gives (d_lstm, dx),
+    and d_state if a state was given.
     """
     inputs, back_input = linear(p.input, x)
     width = len(p.recurrent)
@@ -69,6 +79,11 @@ def lstm_states(p: LSTM, x: Array, state: Array | None = None) -> Output[tuple[A
 
 @layer
 def lstm(p: LSTM, x: Array, state: Array | None = None) -> Output[tuple[Any, ...]]:
-    """The h of lstm_states.  (..., T, in) -> (..., T, D)"""
+    """Run an LSTM along a sequence, and give its hidden state h after each step.
+
+    x (..., T, in) -> (..., T, D)
+
+    `state` and the gradients are those of `lstm_states`, which gives the cell too.
+    """
     states, backward = lstm_states(p, x, state)
     return states[..., 0, :], lambda dh: backward(np.stack([dh, np.zeros_like(dh)], axis=-2))

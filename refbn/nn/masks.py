@@ -79,12 +79,18 @@ def band_mask(n_queries: int, n_keys: int, low: int, high: int) -> Mask:
 
 
 def causal_mask(n_queries: int, n_keys: int, *, align: Align = "top-left") -> Mask:
-    """Each query sees the key at its own position and those before it.  -> (T, S)"""
+    """The mask in which each query sees the key at its own position and those before it.
+
+    Its shape is (n_queries, n_keys). If those differ, `align` places the queries as in `attention`.
+    """
     return band_mask(n_queries, n_keys, *band(n_queries, n_keys, True, None, align))
 
 
 def padding_mask(valid: ArrayLike) -> Mask:
-    """Hide padded keys from every head and query.  valid (..., S) -> (..., 1, 1, S)"""
+    """The mask that hides padded keys, where `valid` is False, from every head and query.
+
+    valid (..., S)  ->  (..., 1, 1, S)
+    """
     return as_mask(valid, as_array("valid", valid).shape)[..., None, None, :]
 
 

@@ -17,21 +17,35 @@ from refbn.nn.tree import Summarised
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MultiHead(Summarised):
-    query: Linear  # D -> H K
-    key: Linear  # source width -> G K
-    value: Linear  # source width -> G V
-    out: Linear  # H V -> D
-    n_heads: int = 1  # H
-    n_key_heads: int | None = None  # G, which divides H; None means H
-    # Some published models have these norms too. None is no norm.
+    """The parameters of `multi_head` and `self_attention`.
+
+    query        A linear layer from D to H K.
+    key, value   Linear layers from the source's width to G K and to G V.
+    out          A linear layer from H V to D.
+    n_heads      H, the number of query heads.
+    n_key_heads  G, the number of key heads, which divides H. None means H.
+
+    Some published models also have norms. `query_norm` and `key_norm` act on each head's queries
+    and keys, so their width is K. `out_norm` acts on the result.
+    """
+
+    query: Linear
+    key: Linear
+    value: Linear
+    out: Linear
+    n_heads: int = 1
+    n_key_heads: int | None = None
     _: KW_ONLY
-    query_norm: Norm = None  # on each head's queries, so its width is K
-    key_norm: Norm = None  # and on each head's keys
-    out_norm: Norm = None  # on the result
+    query_norm: Norm = None
+    key_norm: Norm = None
+    out_norm: Norm = None
 
 
 def split_heads(x: Array, n_heads: int) -> Array:
-    """Head h takes columns h K to (h + 1) K.  (..., T, H K) -> (..., H, T, K)"""
+    """Split the columns of x among `n_heads` heads, so that head h takes h K up to (h + 1) K.
+
+    (..., T, H K)  ->  (..., H, T, K)
+    """
     require_count("the number of heads", n_heads, least=1)
     x, n_heads = as_array("x", x), int(n_heads)
     if x.ndim < 2 or x.shape[-1] % n_heads:
@@ -40,7 +54,7 @@ def split_heads(x: Array, n_heads: int) -> Array:
 
 
 def concat_heads(x: Array) -> Array:
-    """Lay the heads side by side.  (..., H, T, K) -> (..., T, H K)
+    """Lay the heads of x side by side.  (..., H, T, K) -> (..., T, H K)
 
     This undoes split_heads, and both only move entries, so each is the other's backward pass.
     """
@@ -55,12 +69,14 @@ def concat_heads(x: Array) -> Array:
 def multi_head(
     p: MultiHead, x: Array, source: Array, *, attend: Attend = attention
 ) -> Output[tuple[MultiHead, Array, Array]]:
-    """y = concat(head_1, ..., head_H) Wo,  head_h = attend(x Wq_h, source Wk_h, source Wv_h).
+    """Multi-head cross-attention: x makes the queries, and `source` makes the keys and values.
 
+    y = concat(head_1, ..., head_H) Wo,  head_h = attend(x Wq_h, source Wk_h, source Wv_h)
     x (..., T, D), source (..., S, any width) -> (..., T, D)
 
-    This is cross-attention: x asks and source answers. Options go in through `attend`, such as
-    partial(attention, mask=mask); it sees arrays with a head axis, (..., H, T, K).
+    `attend` is any function of (q, k, v) that returns (output, backward). Options go in through it,
+    as in partial(attention, mask=mask), and a bias that is bound to it is a constant. It sees
+    arrays with a head axis, (..., H, T, K). backward gives (d_p, dx, d_source).
     """
     n_key_heads = p.n_heads if p.n_key_heads is None else p.n_key_heads
     q, back_query = linear(p.query, x)
@@ -92,7 +108,10 @@ def multi_head(
 def self_attention(
     p: MultiHead, x: Array, *, attend: Attend = attention
 ) -> Output[tuple[MultiHead, Array]]:
-    """y = multi_head(x, x).  (..., T, D) -> same"""
+    """Multi-head attention in which x makes the queries, the keys and the values.
+
+    y = multi_head(p, x, x, attend=attend).  (..., T, D) -> same
+    """
     y, back_multi_head = multi_head(p, x, x, attend=attend)
 
     def backward(dy: Array) -> tuple[MultiHead, Array]:

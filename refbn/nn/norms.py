@@ -13,16 +13,33 @@ from refbn.nn.tree import Summarised
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RMSNorm(Summarised):
-    gain: Array  # (D,)
+    """The parameters of `rms_norm`.
+
+    Attributes:
+        gain: The factor on each entry, (D,).
+        epsilon: Is added to the mean square, so that a row of zeros is not divided by zero.
+        offset: A constant that is added to the gain. Gemma multiplies by 1 + gain, so its offset
+            is 1.
+    """
+
+    gain: Array
     epsilon: float = 1e-5
     _: KW_ONLY
-    offset: float | None = None  # is added to the gain; Gemma's is 1
+    offset: float | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LayerNorm(Summarised):
-    gain: Array  # (D,)
-    bias: Array  # (D,)
+    """The parameters of `layer_norm`.
+
+    Attributes:
+        gain: The factor on each entry, (D,).
+        bias: Is added to the result, (D,).
+        epsilon: Is added to the variance, so that a constant row is not divided by zero.
+    """
+
+    gain: Array
+    bias: Array
     epsilon: float = 1e-5
 
 
@@ -31,9 +48,12 @@ Norm: TypeAlias = LayerNorm | RMSNorm | None
 
 @layer
 def rms_norm(p: RMSNorm, x: Array) -> Output[tuple[RMSNorm, Array]]:
-    """y = gain * z,  z = x / r,  r = sqrt(mean(x^2) + epsilon).  (..., D) -> same
+    """Divide each row of x by its root mean square, and multiply it by a gain.
 
-    dx = (dz - z * mean(dz * z)) / r: the second term is what x does to y through r.
+    y = (offset + gain) * z,  z = x / r,  r = sqrt(mean(x^2) + epsilon).  (..., D) -> same
+    dx = (dz - z * mean(dz * z)) / r
+
+    The second term of dx is what x does to y through r. An offset of None counts as 0.
     """
     if x.ndim == 0 or p.gain.shape != x.shape[-1:]:
         raise InputError(f"x of shape {x.shape} does not fit a gain of shape {p.gain.shape}")
@@ -52,7 +72,9 @@ def rms_norm(p: RMSNorm, x: Array) -> Output[tuple[RMSNorm, Array]]:
 
 @layer
 def layer_norm(p: LayerNorm, x: Array) -> Output[tuple[LayerNorm, Array]]:
-    """y = rms_norm(x - mean(x)) + bias.  (..., D) -> same
+    """Give each row of x a mean of 0 and a variance of 1, and then apply a gain and a bias.
+
+    y = rms_norm(x - mean(x)) + bias.  (..., D) -> same
 
     Centring first keeps the variance accurate, where mean(x^2) - mean(x)^2 would cancel.
     Centring is a symmetric linear map, so it is its own backward pass.

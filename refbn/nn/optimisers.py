@@ -15,7 +15,10 @@ from refbn.nn.tree import Tree, arrays_and_settings, map_arrays, named_arrays, r
 
 
 def sgd(parameters: Tree, gradients: Tree, *, rate: float) -> Tree:
-    """p - rate * g"""
+    """One step of gradient descent, which returns p - rate * g for each array p and its gradient g.
+
+    `parameters` and `gradients` are trees of one form, as in `adamw`. `rate` is the learning rate.
+    """
     require_number("rate", rate)
     parameters, gradients = _trainable(parameters, gradients)
     return map_arrays(
@@ -25,9 +28,17 @@ def sgd(parameters: Tree, gradients: Tree, *, rate: float) -> Tree:
 
 @dataclass(frozen=True, eq=False)
 class AdamState:
-    step: int  # updates so far
-    mean: Any  # of the gradient; a tree like the parameters
-    square: Any  # of its square
+    """What `adamw` remembers from one step to the next.
+
+    Attributes:
+        step: The number of updates so far.
+        mean: The running mean m of the gradient, as a tree like the parameters.
+        square: The running mean v of its square. Both are float32 for float16 parameters.
+    """
+
+    step: int
+    mean: Any
+    square: Any
 
 
 def adamw(
@@ -45,7 +56,24 @@ def adamw(
         m = b1 m + (1 - b1) g        v = b2 v + (1 - b2) g^2
         p = p (1 - rate * decay) - rate * (m / (1 - b1^t)) / (sqrt(v / (1 - b2^t)) + epsilon)
 
-    Start with no state, and pass each step's state to the next.
+    Args:
+        parameters: A tree: dataclasses, tuples, lists and dicts that hold arrays. Its arrays and
+            NumPy scalars of floats are trained, and any other number with a gradient is refused.
+        gradients: A tree of the same form.
+        state: What the previous step returned, or None for the first step.
+        rate: The learning rate.
+        betas: The pair (b1, b2).
+        epsilon: Keeps the divisor above zero.
+        weight_decay: The decay. It applies to every array, including biases and gains.
+
+    Returns:
+        The new parameters and the new `AdamState`. The arguments are not changed.
+
+    >>> import numpy as np
+    >>> from refbn import nn
+    >>> p, state = nn.adamw({"w": np.array([1.0])}, {"w": np.array([4.0])}, rate=0.1)
+    >>> p, state.step
+    ({'w': array([0.9])}, 1)
     """
     for name, value in {"rate": rate, "epsilon": epsilon, "weight_decay": weight_decay}.items():
         require_number(name, value)
@@ -70,10 +98,13 @@ def adamw(
 
 
 def orthogonalise(matrices: Array) -> Array:
-    """U S V' -> about U V', by five Newton-Schulz steps (Jordan et al.).  (..., m, n) -> same
+    """Move the singular values of some matrices to about 1, as the optimiser Muon does.
 
-    Each step maps every singular value through one odd polynomial. Those of at least 1/300 of the
-    Frobenius norm end between 0.68 and 1.21, which is near enough for an update.
+    U S V' -> about U V'.  (..., m, n) -> same
+
+    It takes five Newton-Schulz steps (Jordan et al.), each of which maps every singular value
+    through one odd polynomial. Those of at least 1/300 of the Frobenius norm end between 0.68 and
+    1.21, which is near enough for an update.
     """
     matrices = as_array("matrices", matrices)
     if matrices.ndim < 2:
@@ -89,7 +120,14 @@ def orthogonalise(matrices: Array) -> Array:
 
 
 def clip_gradients(gradients: Tree, max_norm: float) -> tuple[Tree, float]:
-    """(g * min(1, max_norm / |g|), |g|), with |g| the Euclidean norm of all arrays together."""
+    """Scale a tree of gradients down, if that is needed to keep its norm within `max_norm`.
+
+    g * min(1, max_norm / |g|),  where |g| is the Euclidean norm of all the arrays together
+
+    Returns:
+        The scaled gradients, and their norm before scaling. If that norm is not finite, the
+        gradients come back unchanged, and the caller should stop.
+    """
     require_number("max_norm", max_norm)
     arrays = _scalars_as_arrays(gradients)
     # In float64, because an exploding float32 gradient overflows when it is squared.
@@ -122,7 +160,12 @@ def _scalars_as_arrays(tree: Any) -> Any:
 
 
 def inverse_sqrt_schedule(step: int, *, width: int, warmup: int) -> float:
-    """width^-0.5 min(step^-0.5, step warmup^-1.5)  (Vaswani et al., equation 3)"""
+    """The learning rate of Vaswani et al., equation 3, at a `step` that counts from 1.
+
+    rate = width^-0.5  min(step^-0.5, step warmup^-1.5)
+
+    It rises for `warmup` steps and then falls. `width` is the model's width.
+    """
     for name, value in {"step": step, "width": width, "warmup": warmup}.items():
         require_count(name, value, least=1)
     return min(1.0, step / warmup) / math.sqrt(int(width) * int(max(step, warmup)))
@@ -131,7 +174,11 @@ def inverse_sqrt_schedule(step: int, *, width: int, warmup: int) -> float:
 def cosine_schedule(
     step: int, *, peak: float, warmup: int, total: int, floor: float = 0.0
 ) -> float:
-    """A line up to `peak` at step `warmup`, then half a cosine down to `floor` at step `total`."""
+    """The learning rate of a cosine schedule, at a `step` that counts from 1.
+
+    The rate rises in a line to `peak` at step `warmup`. It then falls along half a cosine to
+    `floor` at step `total`, and stays there.
+    """
     require_count("step", step, least=1)
     require_count("warmup", warmup)
     require_count("total", total, least=warmup)

@@ -18,7 +18,7 @@ from refbn.nn.layer import Array, Mask, Output, layer
 
 @dataclass(frozen=True)
 class Rotary:
-    """The keywords of `rotary`, as a Transformer holds them."""
+    """The `base`, `interleaved` and `slowdown` of `rotary`, as a `Transformer` holds them."""
 
     base: float = 10_000.0
     interleaved: bool = True
@@ -40,9 +40,13 @@ def angles(positions: ArrayLike, width: int, base: float) -> Array:
 def sinusoids(
     positions: ArrayLike, width: int, *, base: float = 10_000.0, dtype: DTypeLike = np.float64
 ) -> Array:
-    """PE[2i] = sin(angle[i]),  PE[2i + 1] = cos(angle[i]).  (...) -> (..., width)
+    """The sinusoidal encoding of each position, with sines and cosines interleaved.
 
-    An odd width ends on a sine.
+    PE[2i] = sin(angle[i]),  PE[2i + 1] = cos(angle[i]),  angle[i] = position / base^(2i / width)
+    positions (...) -> (..., width)
+
+    An odd width ends on a sine. `dtype` is that of the result. The angles are always computed in
+    float64, so their error is below position * 2^-52.
     """
     if np.dtype(dtype).kind != "f":
         raise InputError(f"sinusoids need a dtype of floats, not {np.dtype(dtype)}")
@@ -62,13 +66,19 @@ def rotary(
     interleaved: bool = True,
     slowdown: Sequence[float] | None = None,
 ) -> Output[Array]:
-    """Turn pair i of x by angle[i], so that q . k depends on positions only by their difference.
+    """Turn pairs of entries by their token's position, so that q . k depends only on distance.
 
-    x (..., T, K), positions broadcasting to (..., T) -> (..., T, K)
+    Pair i is turned by  angle[i] = position / base^(2i / K).  (..., T, K) -> same
 
-    Pair i is (2i, 2i + 1) if interleaved, as in the paper, and else (i, i + K / 2), as in Llama.
-    Models for long contexts divide angle[i] by slowdown[i].
     A rotation's transpose is its inverse, so backward turns the other way.
+
+    Args:
+        x: Queries or keys, of an even width K.
+        positions: The position of each token. They broadcast to (..., T).
+        base: A larger one makes the later pairs turn more slowly.
+        interleaved: True pairs the entries (2i, 2i + 1), as in the paper. False pairs
+            (i, i + K / 2), as in Llama.
+        slowdown: K / 2 positive numbers that divide the angles, as in models for long contexts.
     """
     if x.ndim == 0 or x.shape[-1] % 2:
         raise InputError(f"rotary positions need an even width, but x has shape {x.shape}")
@@ -100,7 +110,11 @@ def with_rotary(
     interleaved: bool = True,
     slowdown: Sequence[float] | None = None,
 ) -> Attend:
-    """Self-attention that first turns its queries and keys by their positions."""
+    """Wrap `attend`, so that it first turns its queries and keys by their `positions`.
+
+    The result is an `attend` function for self-attention, which also takes a `mask`. `base`,
+    `interleaved` and `slowdown` are those of `rotary`.
+    """
     turn = partial(rotary, base=base, interleaved=interleaved, slowdown=slowdown)
 
     def attend_turned(

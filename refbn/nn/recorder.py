@@ -26,23 +26,43 @@ class AttentionCall:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Recorder:
-    """Give one to `stack`, and it keeps the activations in the order that they were computed."""
+    """Keeps the activations of a forward pass, when it is given to `stack` or `transformer`.
 
-    streams: list[Array] = field(default_factory=list, init=False)  # around each block
+    The recorder finds attention weights by calling `attend` again, with the identity for values. So
+    it serves any variant of attention, but not an `attend` that has a state or a dropout, or whose
+    own arrays you change in the meantime.
+
+    Attributes:
+        streams: The stream before each block of a stack and after its last, in the order that they
+            were computed. Each is (..., T, D). The last comes before the final norm.
+        calls: For each self-attention, its `attend`, `q` and `k`. Its `weights()` gives the weights
+            of that call alone.
+        cross_calls: The same for each cross-attention.
+
+    >>> import numpy as np
+    >>> from refbn import nn
+    >>> recorder = nn.Recorder()
+    >>> y, _ = nn.stack(nn.init_stack(8, 2, n_heads=4, rng=0), np.ones((5, 8)), recorder=recorder)
+    >>> len(recorder.streams), recorder.attention[0].shape
+    (3, (4, 5, 5))
+    """
+
+    streams: list[Array] = field(default_factory=list, init=False)
     calls: list[AttentionCall] = field(default_factory=list, init=False)
     cross_calls: list[AttentionCall] = field(default_factory=list, init=False)
 
     @property
     def attention(self) -> list[Array]:
-        """The weights of each self-attention.  Each is (..., H, T, S)."""
+        """A list of the weights of each self-attention, each of shape (..., H, T, S)."""
         return [call.weights() for call in self.calls]
 
     @property
     def cross_attention(self) -> list[Array]:
+        """A list of the weights of each cross-attention, each of shape (..., H, T, S)."""
         return [call.weights() for call in self.cross_calls]
 
     def watch(self, attend: Attend, *, cross: bool = False) -> Attend:
-        """The same function, with its calls recorded."""
+        """Wrap `attend` so that its calls are recorded, as cross-attention if `cross` is True."""
 
         def recorded(q: Array, k: Array, v: Array) -> Output[tuple[Array, ...]]:
             (self.cross_calls if cross else self.calls).append(AttentionCall(attend, q, k))

@@ -7,8 +7,9 @@ from refbn.nn.layer import Array, Output, layer
 
 @layer
 def softmax(scores: Array) -> Output[Array]:
-    """p = exp(s) / sum(exp(s)); a row that is all -inf gives zeros.  (..., S) -> same
+    """Turn each row of scores s into shares p that sum to one. A row of only -inf gives zeros.
 
+    p = exp(s) / sum(exp(s)).  (..., S) -> same
     ds = p * (dp - sum(p * dp))
     """
     shifted = scores - row_peak(scores)
@@ -25,8 +26,9 @@ def softmax(scores: Array) -> Output[Array]:
 
 @layer
 def log_softmax(scores: Array) -> Output[Array]:
-    """y = s - ln sum(exp(s)), which stays finite where softmax underflows.  (..., S) -> same
+    """The logarithm of the softmax of scores s, which stays finite where softmax underflows.
 
+    y = s - ln sum(exp(s)).  (..., S) -> same
     ds = dy - exp(y) * sum(dy)
     """
     shifted = scores - row_peak(scores)

@@ -20,8 +20,13 @@ from refbn.nn.tree import Summarised, map_arrays
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Stack(Summarised):
+    """The parameters of `stack`: its `blocks` in order, and a final `norm` or None.
+
+    Blocks that have their norms first never normalise the stream itself, so they need a final norm.
+    """
+
     blocks: tuple[Block, ...]
-    norm: Norm = None  # after the last block; pre-norm blocks leave their sum unnormalised
+    norm: Norm = None
 
 
 @layer
@@ -38,12 +43,19 @@ def stack(
     gradients: bool = True,
     recorder: Recorder | None = None,
 ) -> Output[tuple[Any, ...]]:
-    """y = norm(block_n(... block_1(x))).  x (..., T, D), memory (..., S, any) -> (..., T, D)
+    """Run the blocks in turn on the stream x, and then the final norm.
 
-    mask       for each self-attention; broadcasts to (..., H, T, T)
-    attend     one function for all blocks, or one for each; and so is cross_attend
-    loops      how many times to go through the blocks, with the same weights
-    gradients  False keeps nothing for a backward pass, so memory does not grow with depth
+    y = norm(block_n(... block_1(x))).  x (..., T, D), memory (..., S, any) -> (..., T, D)
+
+    memory        An encoder's output, if the blocks have cross-attention.
+    mask          Is given to each `attend`, which may not have a mask already. It broadcasts to
+                  (..., H, T, T).
+    attend        The function for self-attention: one for all the blocks, or a list of one each.
+    cross_attend  The same for cross-attention.
+    drop          A dropout on each sublayer's result.
+    loops         How many times to go through the blocks, with the same weights.
+    gradients     False keeps nothing for a backward pass, so memory does not grow with depth.
+    recorder      A `Recorder`, which keeps the streams and the attention weights.
 
     backward gives (d_stack, dx), and d_memory if there is a memory.
     """

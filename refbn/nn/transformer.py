@@ -36,10 +36,30 @@ def transformer(
     gradients: bool = True,
     recorder: Recorder | None = None,
 ) -> Output[Transformer]:
-    """The logits at each token.  tokens (..., T), source (..., S) -> (..., T, vocabulary)
+    """Run a whole `Transformer`, and give its logits at each token.
 
-    `valid` is False at padding. A decoder is causal, so padding on the right needs no mask there.
-    `positions` are those of the tokens, and 0, 1, 2 and so on by default.
+    tokens (..., T), source (..., S)  ->  (..., T, vocabulary)
+
+    backward gives the gradient of p alone, as a `Transformer`.
+
+    Args:
+        tokens: The token ids that the decoder reads, or that an encoder alone reads.
+        source: The token ids that the encoder reads, if the model has both stacks.
+        source_valid: False at the padding of the source.
+        valid: False at the padding of the tokens. A decoder is causal, so it needs no mask for
+            padding on the right.
+        segments: Each token's row of the model's `segment_table`. By default it is row 0.
+        positions: The position of each token, as whole numbers that broadcast to (..., T). By
+            default they are 0, 1, 2 and so on, and padding is counted too.
+        drop: A dropout on the embeddings and on each sublayer's result, from `dropper`.
+        gradients: False keeps nothing for a backward pass, which saves memory.
+        recorder: A `Recorder`, which keeps the streams and the attention weights.
+
+    >>> from refbn import nn
+    >>> p = nn.init_transformer(vocabulary=10, width=8, n_blocks=1, n_heads=2, rng=0)
+    >>> logits, backward = nn.transformer(p, [[3, 1, 4]])
+    >>> logits.shape
+    (1, 3, 10)
     """
     y, back_states = final_states(
         p, tokens, source, source_valid, valid, segments, drop, gradients, recorder, positions

@@ -27,6 +27,14 @@ Shares: TypeAlias = list[tuple[str, Any]]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dense(Summarised):
+    """The parameters of `dense`.
+
+    Attributes:
+        linear: The linear layer.
+        activation: "relu", "gelu", "gelu_tanh", "silu" or "tanh".
+        norm: A norm on the result, or None.
+    """
+
     linear: Linear
     activation: str
     norm: Norm = None
@@ -34,7 +42,10 @@ class Dense(Summarised):
 
 @layer
 def dense(p: Dense, x: Array) -> Output[tuple[Dense, Array]]:
-    """y = norm(activation(x W + b)): what BERT puts before its output.  (..., in) -> (..., out)"""
+    """A linear layer, an activation and a norm, such as BERT puts before its output.
+
+    y = norm(activation(x W + b)).  (..., in) -> (..., out)
+    """
     hidden, back_linear = linear(p.linear, x)
     active, back_activation = activation(p.activation)(hidden)
     y, back_norm = normalise(p.norm, active)
@@ -49,44 +60,79 @@ def dense(p: Dense, x: Array) -> Output[tuple[Dense, Array]]:
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSettings:
-    """What one block's self-attention does differently, in a published model."""
+    """The settings of one block's self-attention, for a `Transformer`'s `attention_settings`.
 
-    window: int | None = None  # a token sees only those that are fewer than this many places away
-    scale: float | None = None  # on the scores; None is 1 / sqrt(K)
-    softcap: float | None = None  # on the scores
-    rotary: Rotary | None = None  # None is the Transformer's own
+    Attributes:
+        window: A token sees only those that are fewer than this many places away. None is no limit.
+        scale: The factor on the scores. None is 1 / sqrt(K).
+        softcap: Each score s becomes softcap * tanh(s / softcap). None leaves the scores alone.
+        rotary: The block's own `Rotary`, in a model with rotary positions. None is the model's.
+    """
+
+    window: int | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    rotary: Rotary | None = None
 
     def options(self) -> dict[str, Any]:
-        """The keywords of `attention`."""
+        """The window, the scale and the softcap, as keywords of `attention`."""
         reach = None if self.window is None else (self.window - 1, self.window - 1)
         return {"window": reach, "scale": self.scale, "softcap": self.softcap}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Transformer(Summarised):
-    embedding: Array  # (vocabulary, D)
+    """The parameters of `transformer`: a decoder, an encoder, or both.
+
+    Attributes:
+        embedding: A vector for each token, (vocabulary, D).
+        decoder: The decoder's `Stack`, or None for an encoder alone.
+        encoder: The encoder's `Stack`, or None for a decoder alone.
+        source_embedding: The encoder's own embedding. With None, it shares `embedding`.
+        output: The linear layer from D to the vocabulary, or to labels. None ties the output, which
+            means that it is `embedding`, transposed.
+        positions: "sinusoidal", "learned", "rotary" or "none".
+        position_table: A vector for each position, (longest length, D), if they are learned.
+        embedding_scale: The factor on the tokens' vectors. Vaswani et al. use sqrt(D).
+        rotary: The settings of rotary positions. None is `Rotary()`.
+        position_offset: Is added to every learned or sinusoidal position. BART's is 2.
+        segment_table: Vectors that say which of two texts a token is in, (segments, D).
+        embedding_norm: A norm on the sum of the vectors for token, position and segment.
+        source_position_table: The encoder's own. With None, it shares `position_table`.
+        source_embedding_norm: The encoder's own. With None, it shares `embedding_norm`.
+        before_output: A `Dense` between the last stack and the output.
+        output_bias: A bias for a tied output, (vocabulary,).
+        attention_settings: One `AttentionSettings` for each block of a stack. A model with two
+            stacks uses the same ones in both.
+        logit_softcap: A number c, with which the logits become c tanh(logits / c).
+    """
+
+    embedding: Array
     decoder: Stack | None
     encoder: Stack | None = None
-    source_embedding: Array | None = None  # None ties it to `embedding`
-    output: Linear | None = None  # D -> vocabulary, or labels; None ties it to `embedding`
-    positions: str = "sinusoidal"  # one of POSITIONS
-    position_table: Array | None = None  # (longest length, D), for learned positions
-    embedding_scale: float = 1.0  # the paper uses sqrt(D)
-    # What published models add. None is always "not there", so that older checkpoints still fit.
+    source_embedding: Array | None = None
+    output: Linear | None = None
+    positions: str = "sinusoidal"
+    position_table: Array | None = None
+    embedding_scale: float = 1.0
+    # What published models add. Each defaults to None, so a checkpoint without them still fits.
     _: KW_ONLY
-    rotary: Rotary | None = None  # for rotary positions; None is Rotary()
-    position_offset: int | None = None  # the row of the table that the first token gets
-    segment_table: Array | None = None  # (segments, D): which of two texts a token is in
-    embedding_norm: Norm = None  # on the sum of the embeddings
-    source_position_table: Array | None = None  # None ties each of these two
+    rotary: Rotary | None = None
+    position_offset: int | None = None
+    segment_table: Array | None = None
+    embedding_norm: Norm = None
+    source_position_table: Array | None = None
     source_embedding_norm: Norm = None
     before_output: Dense | None = None
-    output_bias: Array | None = None  # (vocabulary,), for a tied output
-    attention_settings: tuple[AttentionSettings, ...] | None = None  # one for each block of a stack
-    logit_softcap: float | None = None  # c, for logits = c tanh(logits / c)
+    output_bias: Array | None = None
+    attention_settings: tuple[AttentionSettings, ...] | None = None
+    logit_softcap: float | None = None
 
     def settings_of_blocks(self, n_blocks: int) -> list[AttentionSettings]:
-        """Each with the rotary positions that it really uses, or with None."""
+        """The `AttentionSettings` of each of `n_blocks` blocks, with the defaults filled in.
+
+        The `rotary` of each is the one that its block really uses, or None if it uses none.
+        """
         listed = self.attention_settings or (AttentionSettings(),) * n_blocks
         if len(listed) != n_blocks:
             raise InputError(f"{len(listed)} attention_settings do not fit {n_blocks} blocks")

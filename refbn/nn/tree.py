@@ -58,7 +58,15 @@ def architecture(tree: Any) -> str:
 
 
 def named_arrays(tree: Any) -> dict[str, Array]:
-    """Every leaf under its dotted name, such as "blocks.0.attention.query.weight"."""
+    """A flat dict of the float arrays in a tree, each under its dotted name.
+
+    A tree is any nest of dataclasses, tuples, lists and dicts, such as a layer's parameters. What
+    is not a float array, such as a number of heads, is a setting, and is left out.
+
+    >>> from refbn import nn
+    >>> list(nn.named_arrays(nn.init_stack(8, n_blocks=1, n_heads=2, rng=0)))[:2]
+    ['blocks.0.attention.query.weight', 'blocks.0.attention.query.bias']
+    """
     return arrays_and_settings(tree)[0]
 
 
@@ -84,13 +92,20 @@ def arrays_and_settings(tree: Any) -> tuple[dict[str, Array], dict[str, Any]]:
 
 
 def with_arrays(tree: Tree, arrays: Mapping[str, Array]) -> Tree:
-    """A tree like this one, with the leaves that `arrays` names in place of its own."""
+    """Make a tree like this one, with other `arrays` in it. This undoes `named_arrays`.
+
+    `arrays` must have exactly the tree's dotted names, each with an array of the same shape.
+    """
     _require_same_leaves(named_arrays(tree), arrays)
     return rebuild(tree, lambda name, _: arrays[name])
 
 
 def map_arrays(function: Callable[..., Array], tree: Tree, *others: Tree) -> Tree:
-    """A tree of function(leaf, the same leaf of each other tree)."""
+    """Apply a function to every float array of a tree, and return a tree of the results.
+
+    `others` are trees of the same form. The function gets their matching arrays as further
+    arguments, so map_arrays(np.add, a, b) adds two trees. Settings are kept from the first.
+    """
     own, rest = named_arrays(tree), [named_arrays(other) for other in others]
     for other in rest:
         _require_same_leaves(own, other)
@@ -98,7 +113,7 @@ def map_arrays(function: Callable[..., Array], tree: Tree, *others: Tree) -> Tre
 
 
 def as_dtype(tree: Tree, dtype: DTypeLike) -> Tree:
-    """A copy with every leaf in this dtype: float32 to train, float64 to check."""
+    """Copy a tree with every float array in this dtype, such as float32 for faster training."""
     return map_arrays(lambda leaf: leaf.astype(dtype), tree)
 
 

@@ -1,4 +1,8 @@
-"""Published checkpoints as refbn.nn parameters, and the tasks that they are known for."""
+"""Published models as refbn.nn parameters, and the tasks that they are known for.
+
+`load` reads a checkpoint, and each task takes the `LanguageModel` that it returns. They need
+`pip install ".[pretrained]"`, but not PyTorch.
+"""
 
 from refbn.pretrained.loading import load
 from refbn.pretrained.model import AttentionMaps, LanguageModel

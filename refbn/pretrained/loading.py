@@ -45,13 +45,30 @@ HARMLESS = "|".join(
 def load(source: Path, *, dtype: Any = "float64", revision: str | None = None) -> LanguageModel:
     """Read a checkpoint of GPT-2, Llama, Mistral, Qwen, Gemma, BERT, DistilBERT or BART.
 
+    The `model_type` in its config.json must be gpt2, llama, mistral, qwen2, qwen3, gemma, gemma2,
+    gemma3_text, bert, distilbert or bart. The multimodal Gemma 3 checkpoints are refused. Rotary
+    scaling may be linear, dynamic or llama3, and yarn is refused. A key that means nothing to the
+    family gets a notice.
+
+    The weights must be safetensors, whole or sharded, in float64, float32, float16 or bfloat16.
+    Nothing is unpickled, and no code from a repository is run.
+
     Args:
-        source: A name on the Hugging Face hub, or a folder.
+        source: A name on the Hugging Face hub, or a folder. If it could be both, it is the folder.
         dtype: "float32" or "float64", for the weights and for all that is computed with them.
-        revision: A branch, tag or commit on the hub. By default it is the latest.
+        revision: A branch, tag or commit on the hub. By default it is the latest. A folder takes
+            no revision.
+
+    Returns:
+        A `LanguageModel`.
 
     Raises:
-        InputError: The files are missing or damaged, or ask for something that is not implemented.
+        InputError: The files are missing or damaged, a tensor is missing or unexpected, or the
+            files ask for something that is not implemented. The message names it.
+
+    >>> from refbn import pretrained
+    >>> pretrained.load("distilbert/distilgpt2", dtype="float32")  # doctest: +SKIP
+    <LanguageModel distilbert/distilgpt2: gpt2, 81,912,576 weights in float32>
     """
     if (kind := str(getattr(dtype, "__name__", dtype))) not in ("float32", "float64"):
         raise InputError(f"dtype must be 'float32' or 'float64', not {excerpt(dtype)}")

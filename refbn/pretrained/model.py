@@ -25,19 +25,33 @@ BART_TOKENS = {"bos": 0, "pad": 1, "eos": 2, "decoder_start": 2}
 
 
 class AttentionMaps(NamedTuple):
+    """Where every head of a model attends in one text, from `LanguageModel.attention`.
+
+    Attributes:
+        queries: The text of each token that attends.
+        keys: The text of each token that is attended to.
+        weights: The attention weights, (blocks, heads, queries, keys).
+    """
+
     queries: tuple[str, ...]
     keys: tuple[str, ...]
-    weights: Array  # (blocks, heads, queries, keys)
+    weights: Array
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LanguageModel:
-    """Its methods take `ids` of shape (batch, length), and these keywords.
+    """A published model, as `load` returns it.
 
-    valid        (batch, length): 0 or False at padding; transformers' attention_mask
-    positions    (batch, length): transformers' position_ids; by default 0, 1, 2 and so on
-    segments     (batch, length), for BERT: its token_type_ids
-    decoder_ids  for BART; by default, `ids` shifted one place to the right
+    Attributes:
+        name: The name on the hub, or the folder, that it was loaded from.
+        family: The `model_type` of its config.json, such as "gpt2".
+        weights: Its parameters, as an `nn.Transformer`.
+        head: What its logits score: the "vocabulary", a label for the "sequence", a label for each
+            "token", or the start and end of a "span". It is "none" if the model has no logits.
+        labels: The names of a classifier's labels, in the order of its logits.
+        max_length: The most tokens that it takes.
+        config: The values in its config.json, with some of the family's defaults filled in.
+        folder: Where its files are. `folder.path` is their directory.
     """
 
     name: str
@@ -51,6 +65,11 @@ class LanguageModel:
 
     @cached_property
     def tokeniser(self) -> Tokeniser:
+        """The model's tokeniser, which is read at its first use.
+
+        It follows the `truncation_side`, the `add_prefix_space` and the added tokens that the
+        model's files give. One that it cannot follow raises an `InputError` that names it.
+        """
         with located(self.name):
             return read_tokeniser(self.folder, self.family)
 
@@ -61,18 +80,20 @@ class LanguageModel:
 
     @property
     def has_both_stacks(self) -> bool:
+        """Whether the model has an encoder and a decoder, as BART does."""
         return self.weights.encoder is not None and self.weights.decoder is not None
 
     def special(self, name: str) -> list[int]:
-        """The ids of "eos", "pad", "bos" or "decoder_start"."""
+        """The ids of the token with this `name`: "eos", "pad", "bos" or "decoder_start"."""
         absent = [BART_TOKENS[name]] if self.has_both_stacks else []
         return Config(self.config).ids(f"{name}_token_id") or absent
 
     def encode(self, text: str) -> list[int]:
-        """With the model's special tokens."""
+        """Turn a text into token ids, with any special tokens that the model adds to a text."""
         return list(self.tokeniser.encode(text).ids)
 
     def decode(self, ids: ArrayLike) -> str:
+        """Turn one sequence of token ids into text, and leave out the special tokens."""
         if not np.size(ids):
             return ""
         (checked,) = self._checked("ids", np.asarray(ids)[None], np.inf)
@@ -87,8 +108,20 @@ class LanguageModel:
         decoder_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
     ) -> tuple[Array, ...]:
-        """The embeddings and each block's output, the last after the final norm if there is one.
-        For BART, the encoder's and then the decoder's.  Each is (batch, length, D)."""
+        """The embeddings and then each block's result, each of shape (batch, length, D).
+
+        As in transformers, the last comes after the final norm, if there is one. BART gives the
+        encoder's states and then the decoder's.
+
+        Args:
+            ids: The tokens, (batch, length).
+            valid: 0 or False at padding, like transformers' `attention_mask`.
+            segments: Which of two texts each token is in, like BERT's `token_type_ids`.
+            decoder_ids: What BART's decoder reads. By default it is `ids`, shifted to the right.
+            positions: Each token's position, like transformers' `position_ids`. By default they are
+                0, 1, 2 and so on. Padding on the left then moves learned positions, which changes
+                the results and gives a notice. BART takes no positions.
+        """
         last = self.last_state(
             ids, valid, segments, decoder_ids, recorder := nn.Recorder(), positions
         )
@@ -103,7 +136,11 @@ class LanguageModel:
         decoder_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
     ) -> Array:
-        """-> (batch, length, vocabulary or labels), or (batch, labels) for a whole text's label"""
+        """The model's logits, as transformers gives them. The arguments are as in `hidden_states`.
+
+        The shape is (batch, length, vocabulary or labels), or (batch, labels) if the model labels a
+        whole text. For a span, the last axis holds the logits of its start and of its end.
+        """
         if self.head == Head.NONE:
             raise InputError(f"{self.name} has no head, and so no logits; use hidden_states")
         y = self.last_state(ids, valid, segments, decoder_ids, positions=positions)
@@ -112,7 +149,10 @@ class LanguageModel:
         return read_out(self.weights, y)[0]
 
     def attention(self, text: str, *, kind: str | None = None) -> AttentionMaps:
-        """Of every block and head. The kind is "encoder", "decoder" or "cross"."""
+        """The `AttentionMaps` of every block and head for one text, which is cut if it is too long.
+
+        `kind` is "encoder", "decoder" or "cross". By default it is the first that the model has.
+        """
         encoder, decoder = self.weights.encoder, self.weights.decoder
         there = {"encoder": encoder, "decoder": decoder, "cross": encoder and decoder}
         kinds = [name for name, stack in there.items() if stack]
@@ -136,6 +176,7 @@ class LanguageModel:
         recorder: nn.Recorder | None = None,
         positions: ArrayLike | None = None,
     ) -> Array:
+        """The last of the `hidden_states` alone. A `recorder` keeps the activations on the way."""
         tokens = self._checked("ids", ids, self.max_length)
         mask, p = _as_valid(valid, tokens.shape), self.weights
         how: dict[str, Any] = {"segments": segments, "gradients": False, "recorder": recorder}
@@ -159,11 +200,11 @@ class LanguageModel:
         return final_states(p, own, tokens, mask, **how)[0]
 
     def shifted(self, ids: Array) -> Array:
-        """What the decoder reads when it is to write these."""
+        """What BART's decoder reads to write `ids`: its start token, and then all but the last."""
         return np.insert(ids[:, :-1].astype(np.int64), 0, self.special("decoder_start")[0], axis=1)
 
     def padded(self, encodings: Sequence[Any]) -> dict[str, Any]:
-        """The tokeniser's results, as the arguments of `logits`."""
+        """Pad the tokeniser's `encodings` on the right, and give them as keywords of `logits`."""
         width = max(map(len, encodings))
 
         def table(name: str) -> Array:
@@ -182,7 +223,10 @@ class LanguageModel:
         return as_ids(array, size, f"the vocabulary of {size:,}")
 
     def label_places(self, ids: Array, valid: ArrayLike | None) -> Array:
-        """The place whose state stands for the text: an encoder's first, or a decoder's last."""
+        """For each row of `ids`, the index of the token at which the whole text's label is read.
+
+        That is an encoder's first token, a decoder's last real one, or BART's last end token.
+        """
         if self.weights.decoder is None:
             return np.zeros(len(ids), int)
         if self.has_both_stacks:

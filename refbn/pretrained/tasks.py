@@ -32,10 +32,19 @@ POOLS: dict[str, Callable[[Array], Array]] = {
 
 
 class Answer(NamedTuple):
-    text: str  # context[start:end]
+    """The part of a context that answers a question, from `answer`.
+
+    Attributes:
+        text: The answer, which is `context[start:end]`.
+        start: The index of its first character in the context.
+        end: The index just past its last character.
+        probability: That of its first token times that of its last, in the window that holds it.
+    """
+
+    text: str
     start: int
     end: int
-    probability: float  # of its first token times that of its last, in the window that holds it
+    probability: float
 
 
 def complete(
@@ -46,7 +55,28 @@ def complete(
     progress: Progress | None = None,
     **settings: Any,
 ) -> str:
-    """What follows the text. The settings override the model's own."""
+    """Continue a text with a decoder such as GPT-2, and return only the new text.
+
+    Args:
+        lm: The model, from `load`.
+        text: The start of the text. It is refused if it leaves the model no room. A chat template
+            is never run, so write a chat's markers in the text.
+        rng: A seed or a NumPy generator, for sampling.
+        progress: Is called with (tokens written, the most that may be written).
+        settings: These override the model's generation_config.json, and have transformers' names
+            and defaults. The length is set by `max_new_tokens` (20 if the model gives no length),
+            `max_length`, `min_new_tokens` and `min_length`. Sampling is set by `do_sample`, and by
+            `temperature`, `top_k` and `top_p`, each of which turns it on. Beam search is set by
+            `num_beams` (at most 64), `length_penalty` and `early_stopping`. Tokens are steered by
+            `repetition_penalty`, `no_repeat_ngram_size`, `suppress_tokens`,
+            `begin_suppress_tokens`, `forced_bos_token_id` and `forced_eos_token_id`. The special
+            tokens are `bos_token_id`, `eos_token_id` and `decoder_start_token_id`.
+
+    >>> from refbn import pretrained
+    >>> lm = pretrained.load("distilbert/distilgpt2")  # doctest: +SKIP
+    >>> pretrained.complete(lm, "A Bayesian network is", max_new_tokens=4)  # doctest: +SKIP
+    ' a network of networks'
+    """
     if require_type(lm, LanguageModel).head != Head.VOCABULARY or lm.weights.encoder:
         raise InputError(f"{lm.name} does not continue text; a decoder such as GPT-2 does")
     ids, config = lm.encode(text), lm.folder.document("tokenizer_config.json")
@@ -67,7 +97,11 @@ def summarise(
     progress: Progress | None = None,
     **settings: Any,
 ) -> str:
-    """What an encoder-decoder writes for the text. The settings override the model's own."""
+    """Summarise a text with `lm`, a BART for conditional generation, and return the summary.
+
+    A text that is too long is cut, with a notice. `rng`, `progress` and the generation `settings`
+    are those of `complete`.
+    """
     if require_type(lm, LanguageModel).head != Head.VOCABULARY or not lm.has_both_stacks:
         raise InputError(f"{lm.name} does not summarise; a BART for conditional generation does")
     ids = lm.tokeniser.fitted(lm.max_length, text).ids
@@ -77,7 +111,11 @@ def summarise(
 
 
 def entail(lm: LanguageModel, premise: str, hypothesis: str) -> dict[str, float]:
-    """The probability of each of the model's labels."""
+    """Judge whether the text `premise` implies the text `hypothesis`.
+
+    `lm` is a classifier, such as one trained on MNLI, and the result is a dict with the probability
+    of each of its labels. If the pair is too long, the premise is cut, with a notice.
+    """
     if require_type(lm, LanguageModel).head != Head.SEQUENCE or len(set(lm.labels)) < 2:
         raise InputError(f"{lm.name} does not label pairs of texts; a model trained on MNLI does")
     if (kind := lm.config.get("problem_type")) not in (None, "single_label_classification"):
@@ -97,9 +135,16 @@ def answer(
     max_tokens: int = ANSWER_TOKENS,
     progress: Progress | None = None,
 ) -> Answer:
-    """The span of the context whose start and end logits have the largest sum.
+    """Find the part of a text that answers a question, and return it as an `Answer`.
 
-    A context that is too long is read in windows, which overlap by a quarter.
+    The answer is the span whose start and end logits have the largest sum.
+
+    Args:
+        lm: A model for question answering, such as one trained on SQuAD.
+        question: What is asked.
+        context: The text to search. A long one is read in windows, which overlap by a quarter.
+        max_tokens: The most tokens in an answer.
+        progress: Is called with (windows done, windows in all).
     """
     if require_type(lm, LanguageModel).head != Head.SPAN:
         raise InputError(f"{lm.name} does not answer questions; a model trained on SQuAD does")
@@ -148,7 +193,19 @@ class Pooling:
 def embed(
     lm: LanguageModel, texts: str | Iterable[str], *, progress: Progress | None = None
 ) -> Array:
-    """-> (texts, width), or (width,) for one string"""
+    """Give each text a vector, by pooling the last hidden states of its tokens.
+
+    The model's sentence-transformers files say how to pool, whether to normalise, and whether to
+    cut the vector to `truncate_dim` entries. Without them the vector is the mean, with a notice.
+
+    Args:
+        lm: A model with one stack, so not BART.
+        texts: One string, or several. A text that is too long is cut, with a notice.
+        progress: Is called with (batches done, batches in all).
+
+    Returns:
+        An array of shape (texts, width), or (width,) for one string.
+    """
     if require_type(lm, LanguageModel).has_both_stacks:
         raise InputError(f"{lm.name} has two stacks; pool the hidden_states that you want")
     if not isinstance(texts, Iterable):

@@ -1,4 +1,10 @@
-"""Check other people's code. Each check returns a Report, or raises with a diagnosis."""
+"""Check other people's code against refbn's reference, with no tolerance to choose.
+
+A `check_` function takes your function, and calls it on inputs of its own. An `assert_` function
+judges inputs that you bring. Each returns a `Report` if the code passes, and raises `CheckFailed`
+with a diagnosis if it does not. If the function or a setting cannot be used, it raises
+`refbn.InputError`. Start with docs/guides/check-a-kernel.md.
+"""
 
 from refbn.oracle import strategies
 from refbn.oracle.attention.assertion import assert_attention

@@ -1,7 +1,8 @@
-"""Hypothesis strategies for your own tests. They build what the checks use, from the same choices.
+"""Hypothesis strategies that draw the inputs of refbn's checks, for your own property tests.
 
-Arrays come from a drawn seed and a drawn regime, not entry by entry. That is how an example reaches
-lengths in the hundreds and still shrinks, in a few steps, to a handful of small whole numbers.
+A strategy draws a seed and a kind of input, and builds its arrays from those. It does not draw them
+entry by entry. So an example can have lengths in the hundreds, and still shrink in a few steps to a
+handful of small whole numbers. docs/guides/property-tests.md has complete tests.
 """
 
 from collections.abc import Callable, Sequence
@@ -50,9 +51,17 @@ Graphs = Graph | st.SearchStrategy[Graph] | None
 def attention_cases(
     *, dtype: Any = "float32", options: Sequence[str] = COMMON_OPTIONS, **settings: Any
 ) -> st.SearchStrategy[Case]:
-    """Calls fn(*case.inputs.values(), **case.options), each with an upstream gradient case.d_out.
+    """Draw calls of attention, each as a `refbn.oracle.Case`.
 
-    Each of `options` is on or off. The other settings are those of check_attention.
+    Call a kernel as `fn(*case.inputs.values(), **case.options)`. The inputs are q, k and v, and
+    `case.d_out` is an upstream gradient for the output.
+
+    Args:
+        dtype: The format of the arrays. Values of bfloat16 are held in float32.
+        options: The options that a case may have. Each is either on or off in a case. The default
+            is all but "sinks": "mask", "bias", "causal", "scale", "window" and "softcap".
+        **settings: The conventions and limits that `check_attention` takes, such as `widths=[64]`.
+            The large sizes are drawn only with `large=True`.
     """
     kind = default_kind(precision_of(dtype), {"options": options, **settings})
 
@@ -65,7 +74,12 @@ def attention_cases(
 
 
 def masks(shape: Sequence[int], *, broadcast: bool = True) -> st.SearchStrategy[Mask]:
-    """Boolean masks that broadcast to (..., T, S): padding, prefixes, empty rows and more."""
+    """Draw boolean attention masks, with patterns such as padding, prefixes, empty rows and noise.
+
+    Args:
+        shape: The shape of the scores, (..., queries, keys).
+        broadcast: Whether a mask may have a smaller shape that broadcasts to `shape`.
+    """
     require_count("the number of axes of a mask", len(shape), least=1)
     for size in shape:
         require_count("each axis of a mask", size, least=1)
@@ -85,7 +99,16 @@ def graphs(
     same_states: bool = False,
     names: st.SearchStrategy[str] | None = None,
 ) -> st.SearchStrategy[Graph]:
-    """Graphs declared in any order. `names` draws the names of variables and states."""
+    """Draw a `refbn.Graph`. Its variables come in any order, so a child may precede its parent.
+
+    Args:
+        max_variables: The most variables that a graph may have. It has at least one.
+        min_states: The fewest states that a variable may have.
+        max_states: The most states that a variable may have.
+        same_states: Give all the variables of a graph the same number of states.
+        names: A strategy for the names of variables and states. By default the variables are X0, X1
+            and so on, and the states are s0, s1 and so on.
+    """
 
     def build(pick: Picker, draw: st.DrawFn) -> Graph:
         limits = {
@@ -113,14 +136,27 @@ def graphs(
 
 
 def networks(graph: Graphs = None) -> st.SearchStrategy[Network]:
-    """Networks whose tables may hold zeros, rare states or certainties."""
+    """Draw a `refbn.Network`. Its tables may hold zeros, rare states or certainties.
+
+    Args:
+        graph: A graph, or a strategy for graphs. The default is `graphs()`.
+    """
     return _built(lambda pick, draw: build_network(pick, _graph(graph, draw)))
 
 
 def datasets(
     graph: Graph, *, min_rows: int = 0, max_rows: int = 40, missing: bool = True
 ) -> st.SearchStrategy[Rows]:
-    """Rows of a graph, with repeats and missing cells."""
+    """Draw rows for a graph, as an array (rows, variables) of state indices.
+
+    The rows follow no network, and some data sets repeat one row many times.
+
+    Args:
+        graph: The graph whose variables are the columns.
+        min_rows: The fewest rows.
+        max_rows: The most rows.
+        missing: Whether cells may be missing. A missing cell holds -1.
+    """
     return _built(
         lambda pick, _: build_rows(
             pick, graph, min_rows=min_rows, max_rows=max_rows, missing=missing
@@ -129,7 +165,15 @@ def datasets(
 
 
 def evidence(network: Network, *, exclude: Sequence[str] = ()) -> st.SearchStrategy[dict[str, str]]:
-    """A `given` for query or sample: states by name, which are possible together, if maybe rare."""
+    """Draw evidence, as a dict from some of a network's variables to the names of their states.
+
+    The states have a probability above zero together, though they may be rare. The dict may be
+    empty. It can be passed as `given` to `refbn.query` or `refbn.sample`.
+
+    Args:
+        network: The network under which the evidence is possible.
+        exclude: Variables that are never given, such as the target of a query.
+    """
     graph = require_type(network, Network).graph
     left_out = set(map(graph.column, [exclude] if isinstance(exclude, str) else exclude))
     names = [name for column, name in enumerate(graph.names) if column not in left_out]
@@ -139,8 +183,17 @@ def evidence(network: Network, *, exclude: Sequence[str] = ()) -> st.SearchStrat
 def rows_with_gaps(
     network: Network, *, min_rows: int = 0, max_rows: int = 40, whole_columns: bool = False
 ) -> st.SearchStrategy[Rows]:
-    """Rows that are possible under the network. Cells are hidden at random, by column, by another
-    cell's state or by their own."""
+    """Draw rows that are possible under a network, with some cells hidden as -1.
+
+    Cells are hidden in one of four ways: at random, by whole columns, depending on the state of
+    another cell, or depending on their own state.
+
+    Args:
+        network: The network under which each row has a probability above zero.
+        min_rows: The fewest rows.
+        max_rows: The most rows.
+        whole_columns: Make each variable missing either in every row or in none.
+    """
     require_type(network, Network)
     limits: dict[str, Any] = {"min_rows": min_rows, "max_rows": max_rows}
     return _built(lambda pick, _: build_gaps(pick, network, whole_columns=whole_columns, **limits))
@@ -149,7 +202,15 @@ def rows_with_gaps(
 def prompts(
     graph: Graphs = None, *, max_rows: int = 40, missing: bool = True
 ) -> st.SearchStrategy[Prompt]:
-    """Context rows, complete queries that may or may not match one, and a target."""
+    """Draw a `Prompt`: a graph, context rows, one to five queries and a target.
+
+    The queries have no missing cells. A query may match a context row, or may match none.
+
+    Args:
+        graph: A graph, or a strategy for graphs. The default is `graphs()`.
+        max_rows: The most context rows. There may be none.
+        missing: Whether the context may have missing cells, which hold -1.
+    """
     return _built(
         lambda pick, draw: build_prompt(
             pick, _graph(graph, draw), max_rows=max_rows, missing=missing

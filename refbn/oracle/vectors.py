@@ -1,6 +1,6 @@
 """Test vectors, for code in a language that Python cannot call.
 
-See docs/guides/check-a-kernel.md.
+docs/guides/check-a-kernel.md has an example, and docs/reference/checks.md describes the files.
 """
 
 import itertools
@@ -47,10 +47,20 @@ def write_vectors(
     model: LanguageModel | None = None,
     **settings: Any,
 ) -> None:
-    """Write cases of check_attention, with its settings, into a new or empty folder.
+    """Write the cases of a check as .npy files, for a program in another language to answer.
 
-    With a model, they are the batches of check_model, and the other settings are its own.
-    `takes` then lists what the port takes besides the ids: "valid", "positions" or "prefill".
+    `judge_vectors` then judges the answers. docs/reference/checks.md describes the files.
+
+    Args:
+        folder: A new or empty folder.
+        dtype: What the program computes in.
+        cases: The number of cases of attention. It cannot be set for a model.
+        seed: Chooses the cases.
+        model: A model from `refbn.pretrained.load`. The cases are then the batches of
+            `check_model`. Without one, they are small cases of `check_attention`.
+        **settings: The settings of that check. Vectors of attention keep refbn's own layout and
+            names, so presets and such settings are refused. For a model, `takes` lists what the
+            port takes besides the ids: "valid", "positions" or "prefill".
     """
     if model is not None:
         if others := [*settings.keys() - SETTINGS, *["cases"] * (cases != 100)]:
@@ -109,10 +119,21 @@ def write_vectors(
 def judge_vectors(
     folder: source.Path, results: source.Path, *, model: LanguageModel | None = None
 ) -> Report:
-    """Hold RESULTS/<case>/out.npy, and any gradients beside it, to the bounds stored in the folder.
+    """Judge a program's answers to the cases that `write_vectors` wrote.
 
-    Every case needs an output, and a gradient that one case has, every case that expects it needs.
-    A model's vectors name their model, and `model` stands in for it.
+    Args:
+        folder: The folder of the cases.
+        results: The folder of the answers. For attention, each case needs `<case>/out.npy`.
+            Gradients such as `dq.npy` may lie beside it. A gradient that is given for one case
+            must be given for every case that expects it.
+        model: For a model's vectors, a loaded model to use in place of the one that they name.
+
+    Returns:
+        A `Report` of what passed.
+
+    Raises:
+        CheckFailed: An answer is wrong. For attention, it describes the smallest wrong case.
+        InputError: A file is missing or cannot be read.
     """
     folder, results = Path(folder), Path(results)
     with located(folder / MANIFEST):

@@ -64,13 +64,41 @@ def assert_attention(
     max_scores: int = MAX_SCORES,
     **options: Any,
 ) -> Report:
-    """Raise AssertionError unless `out` is attention(q, k, v, **options), but for rounding.
+    """Assert that a result you already have is `attention(q, k, v, **options)`, up to rounding.
 
-    It takes arrays or tensors of any library, on any device, and judges them in the dtype of q.
-    `gradients` are (dq, dk, dv) for the upstream `d_out`, then dbias and dsinks; any may be None.
-    `options` are those of `attention`, and the settings of check_attention that name a convention.
-    A call with more than `max_scores` scores is judged on a sample of a quarter as many, and
-    of at most 2^24.
+    It takes arrays of NumPy, PyTorch or JAX, on any device. It applies the same two tests as
+    `check_attention`, and gives the same diagnosis.
+
+    Args:
+        out: The kernel's output.
+        q: The queries, (batch, heads, length, width) unless `layout` or a `preset` says otherwise.
+            Arrays with two or three axes are read as (length, width) and (heads, length, width).
+        k: The keys.
+        v: The values.
+        lse: The log-sum-exp, if the kernel returned one.
+        d_out: The upstream gradient from which `gradients` were computed.
+        d_lse: The upstream gradient of `lse`.
+        gradients: The kernel's (dq, dk, dv), and then dbias and dsinks. Any of them may be None.
+        dtype: The format to judge in, if it is not the dtype of `q`.
+        accumulator: The dtype of the kernel's sums. The default is float32, or float64 for float64.
+        allow_inconclusive: List a result that cannot be judged in the report's `not_checked`.
+            By default such a result fails.
+        max_scores: A call with more scores than this is judged on a sample. The sample has a
+            quarter of this number of scores, and at most 2^24.
+        **options: The options of `attention`, in any of their spellings, and the settings of
+            `check_attention` that declare a convention.
+
+    Returns:
+        A `Report` of what passed.
+
+    Raises:
+        CheckFailed: A result is wrong, or cannot be judged.
+
+    >>> from refbn.oracle import attention
+    >>> q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 16, 8)).astype(np.float32)
+    >>> out, _ = attention(q, k, v, causal=True)
+    >>> assert_attention(out.astype(np.float32), q, k, v, causal=True).results
+    ('out',)
     """
     options, given = split_keywords(options)
     if (gradients is None) != (d_out is None) or (d_lse is not None and d_out is None):

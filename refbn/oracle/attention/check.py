@@ -1,4 +1,4 @@
-"""The checks of attention: the pieces of this package, handed to the runner."""
+"""The checks of attention. They hand this package's cases, bounds and mistakes to the runner."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -38,11 +38,34 @@ def check_attention(
     accumulator: Any = None,
     **settings: Any,
 ) -> Report:
-    """Check fn(q, k, v, **options), and raise AssertionError with a diagnosis if it is wrong.
+    """Check an attention kernel against `attention`, on a few hundred inputs.
 
-    It exercises the options that the signature names: mask, bias, causal, scale, window, softcap
-    and sinks. Gradients are checked too if fn returns (out, backward), or if backward= is given.
-    docs/guides/check-a-kernel.md lists the presets and settings.
+    The check exercises each option that the kernel has a parameter for: mask, bias, causal, scale,
+    window, softcap and sinks. docs/reference/checks.md lists their other spellings.
+
+    Args:
+        fn: The kernel, as `fn(q, k, v, **options)`, on arrays of shape (batch, heads, length,
+            width). If it returns `(out, backward)`, or is a PyTorch or JAX function with autograd,
+            its gradients are checked too.
+        dtype: What the kernel computes in: "float64", "float32", "tf32", "float16" or "bfloat16".
+        preset: The library whose conventions it follows: "torch", "jax", "flash" or "onnx".
+        accumulator: The dtype of its sums. The default is float32, or float64 for float64.
+        **settings: The kernel's conventions and limits, such as `layout="BLHD"` or `widths=[64]`,
+            and the settings that every check takes: `cases`, `seed`, `cases_per_shape`, `skip`,
+            `backward`, `gradients`, `replay` and `progress`. See docs/reference/checks.md.
+
+    Returns:
+        A `Report` of what passed and what was covered.
+
+    Raises:
+        CheckFailed: The kernel is wrong. The failure holds the smallest failing input found.
+        InputError: The function or a setting cannot be used, or no case was conclusive.
+
+    >>> from refbn.oracle import attention
+    >>> def kernel(q, k, v, causal=False):
+    ...     return attention(q, k, v, causal=causal)
+    >>> check_attention(kernel, dtype="float64", cases=10, large=False).results
+    ('out', 'dq', 'dk', 'dv')
     """
     return _check(BATCH, fn, dtype, accumulator, {"preset": preset, **settings})
 
@@ -50,9 +73,17 @@ def check_attention(
 def check_packed_attention(
     fn: Callable[..., Any], *, dtype: Any = "float32", accumulator: Any = None, **settings: Any
 ) -> Report:
-    """Check fn(q, k, v, cu_seqlens_q, cu_seqlens_k, **options) against `packed_attention`.
+    """Check a kernel for sequences that are laid end to end, against `packed_attention`.
 
-    The settings are those of check_attention. max_seqlen_q and max_seqlen_k are given if named.
+    It returns and raises as `check_attention` does, and exercises every option but mask and bias.
+
+    Args:
+        fn: The kernel, as `fn(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)`, on arrays of shape
+            (tokens, heads, width). It is also given `max_seqlen_q` and `max_seqlen_k` if it has
+            parameters of those names.
+        dtype: What the kernel computes in.
+        accumulator: The dtype of its sums. The default is float32, or float64 for float64.
+        **settings: A `preset`, and the other settings of `check_attention`.
     """
     return _check(PACKED, fn, dtype, accumulator, settings)
 
@@ -60,10 +91,18 @@ def check_packed_attention(
 def check_paged_attention(
     fn: Callable[..., Any], *, dtype: Any = "float32", accumulator: Any = None, **settings: Any
 ) -> Report:
-    """Check fn(q, k_pages, v_pages, page_table, lengths, **options) against `paged_attention`.
+    """Check the forward pass of a kernel that reads a paged cache, against `paged_attention`.
 
-    The settings are those of check_attention, with page_layout and page_sizes. If fn names
-    cu_seqlens_q, the queries are packed end to end, and each sequence has its own number of them.
+    It returns and raises as `check_attention` does, and exercises every option but mask and bias.
+
+    Args:
+        fn: The kernel, as `fn(q, k_pages, v_pages, page_table, lengths, **options)`. If it has a
+            parameter `cu_seqlens_q`, the queries are packed end to end, and each sequence has its
+            own number of them.
+        dtype: What the kernel computes in.
+        accumulator: The dtype of its sums. The default is float32, or float64 for float64.
+        **settings: A `preset`, the other settings of `check_attention`, and those of the cache:
+            `page_layout`, `page_sizes`, `unused_pages` and `shared_pages`.
     """
     is_ragged = "cu_seqlens_q" in keywords(fn, PAGED.inputs, known=None)
     return _check(PAGED_AND_PACKED if is_ragged else PAGED, fn, dtype, accumulator, settings)

@@ -36,12 +36,39 @@ def attention(
     align: Align = "top-left",
     sinks: ArrayLike | None = None,
 ) -> Output[tuple[Array, ...]]:
-    """softmax(scale q k' + bias, where allowed) v, with the options of refbn.nn.attention.
+    """Compute attention in float64. This is the reference that kernels are checked against.
 
-    q (B, H, T, K), k (B, G, S, K), v (B, G, S, V) -> (B, H, T, V), where G divides H.
-    With fewer axes, there are no heads to group and the batch axes must be equal.
-    A sink is one more score in each row of a head, (H,). It takes weight, and has no value.
-    backward(d_out) gives (dq, dk, dv), then d_bias and d_sinks for those that were given.
+        out = softmax(scale q k' + bias, over the allowed keys) v
+        q (B, H, T, K), k (B, G, S, K), v (B, G, S, V)  ->  out (B, H, T, V)
+
+    B is the batch. The G key heads must divide the H query heads, and neighbouring query heads
+    share a key head. With fewer axes there are no heads to group, and the batch axes must be equal.
+
+    Args:
+        q: The T queries, each of width K.
+        k: The S keys.
+        v: The S values, each of width V.
+        mask: True where a query may attend to a key. It broadcasts to (B, H, T, S). A query that
+            may attend to no key gets an output of zeros.
+        bias: Is added to the scores after the scale and the softcap. It broadcasts as a mask does.
+        causal: Hide the keys that come after a query.
+        scale: Multiplies the scores. The default is 1 / sqrt(K).
+        window: (left, right), the number of keys that a query sees on each side of its own place.
+            None leaves a side open.
+        softcap: A number c that limits each score s to c tanh(s / c).
+        align: Where the queries stand among the keys, for `causal` and `window`. "top-left" lines
+            up the first query with the first key, and "bottom-right" the last with the last.
+        sinks: One more score for each head, (H,), that joins each of that head's rows. It takes
+            weight, and has no value.
+
+    Returns:
+        (out, backward). `backward(d_out)` gives (dq, dk, dv), and then the gradients of the bias
+        and of the sinks, if those were given.
+
+    >>> q = k = np.zeros((2, 1))  # equal scores, so each output is a mean of the values it sees
+    >>> out, backward = attention(q, k, [[1.0], [3.0]], causal=True)
+    >>> out.tolist()
+    [[1.0], [2.0]]
     """
     masks: Any = {"mask": mask, "bias": bias, "causal": causal, "window": window, "align": align}
     (out, _), backward = attention_with_lse(
@@ -64,11 +91,22 @@ def attention_with_lse(
     align: Align = "top-left",
     sinks: ArrayLike | None = None,
 ) -> tuple[tuple[Array, Array], Backward]:
-    """`attention`, and each row's lse = ln sum(exp(scores)), sink included.  -> (out, (B, H, T))
+    """Compute `attention`, and also the log-sum-exp of each row of scores.
 
-    It is what merges two parts of the keys: out = exp(lse_1 - lse) out_1 + exp(lse_2 - lse) out_2.
-    A row with no scores has -inf. The derivative of lse is the weights, so backward(d_out, d_lse)
-    adds weights * d_lse to the gradient of the scores.
+        lse = ln sum(exp(scores))      (B, H, T)
+
+    The sum includes the sink, and a row with no scores has an lse of -inf. Kernels use the lse to
+    merge the results for two parts of the keys:
+
+        out = exp(lse_1 - lse) out_1 + exp(lse_2 - lse) out_2
+
+    The arguments q, k, v, mask, bias, causal, scale, window, softcap, align and sinks are those of
+    `attention`.
+
+    Returns:
+        ((out, lse), backward). `backward(d_out, d_lse=None)` gives the same list of gradients as
+        that of `attention`. The derivative of the lse is the attention weights, so it adds the
+        weights times d_lse to the gradient of the scores.
     """
     q, k, v = (np.array(x, dtype=np.float64) for x in (q, k, v))
     (k, back_k), (v, back_v) = per_query_head(k, q), per_query_head(v, q)

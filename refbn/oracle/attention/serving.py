@@ -22,11 +22,27 @@ def packed_attention(
     cu_seqlens_k: ArrayLike,
     **options: Any,
 ) -> Output[tuple[Array, ...]]:
-    """Sequences laid end to end with no padding, each attending within itself.
+    """Compute attention for sequences that are laid end to end with no padding, in float64.
 
-    q (queries, H, K), k (keys, G, K), v (keys, G, V) -> (queries, H, V). Sequence i has the queries
-    from cu_seqlens_q[i] up to cu_seqlens_q[i + 1], and likewise its keys. The options are those of
-    `attention`, but for mask and bias. backward gives (dq, dk, dv), and d_sinks if there are sinks.
+    Each sequence attends only within itself. There are H query heads and G key heads.
+
+    Args:
+        q: The queries of all the sequences, (queries, H, K).
+        k: Their keys, (keys, G, K).
+        v: Their values, (keys, G, V).
+        cu_seqlens_q: Where each sequence's queries start, and then the number of all queries.
+            Sequence i has the queries from `cu_seqlens_q[i]` up to `cu_seqlens_q[i + 1]`.
+        cu_seqlens_k: The same for the keys.
+        **options: Those of `attention`, except mask and bias.
+
+    Returns:
+        (out, backward), where out is (queries, H, V). `backward(d_out)` gives (dq, dk, dv), and
+        then the gradient of the sinks, if there are any.
+
+    >>> q = k = np.zeros((3, 1, 1))  # a sequence of two tokens, and then a sequence of one
+    >>> out, _ = packed_attention(q, k, [[[1.0]], [[3.0]], [[7.0]]], [0, 2, 3], [0, 2, 3])
+    >>> out.ravel().tolist()
+    [2.0, 2.0, 7.0]
     """
     q, k, v = _arrays(3, "(tokens, heads, width)", q=q, k=k, v=v)
     _refuse_masks(options)
@@ -61,12 +77,24 @@ def paged_attention(
     cu_seqlens_q: ArrayLike | None = None,
     **options: Any,
 ) -> Array:
-    """Attention to a cache kept in pages, in any order. The queries are a sequence's last tokens.
+    """Compute attention to a cache of keys and values that is kept in pages, in float64.
 
-    q (B, H, T, K), k_pages (pages, page size, G, K), v_pages (pages, page size, G, V), page_table
-    (B, most pages), lengths (B,) -> (B, H, T, V). Key j of sequence b, for j < lengths[b], is in
-    slot j % size of page page_table[b, j // size]. No other slot, or entry of the table, is read.
-    With cu_seqlens_q, the queries and the result are packed as in `packed_attention`.
+    Key j of sequence b, for j below `lengths[b]`, is in slot `j % size` of the page
+    `page_table[b, j // size]`. No other slot, and no other entry of the table, is read.
+
+    Args:
+        q: The queries, (B, H, T, K), for a batch of B sequences and H query heads.
+        k_pages: The keys, (pages, size, G, K), with `size` slots in a page and G key heads.
+        v_pages: The values, (pages, size, G, V).
+        page_table: The pages of each sequence in order, (B, the most pages of any sequence).
+        lengths: The number of keys in each sequence, (B,).
+        align: As in `attention`. By default the queries are the last tokens of their sequence.
+        cu_seqlens_q: If it is given, the queries and the result are packed, as they are in
+            `packed_attention`.
+        **options: Those of `attention`, except mask and bias.
+
+    Returns:
+        The output, (B, H, T, V). There is no backward pass.
     """
     if cu_seqlens_q is not None:
         (q,), table = _arrays(3, "(tokens, heads, width)", q=q), np.asarray(page_table)

@@ -36,10 +36,16 @@ VALUES = {
 
 
 def check_adam(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[Run]) -> Report:
-    """Check fn(parameter, gradient, mean, square, step) -> new (parameter, mean, square).
+    """Check one step of Adam or AdamW. It returns a `Report`, or raises `CheckFailed`.
 
-    Steps count from 1. It exercises lr, betas (or beta1 and beta2), eps and the decoupled
-    weight_decay if the signature names them, and otherwise assumes PyTorch's defaults for Adam.
+    Args:
+        fn: The step, as `fn(parameter, gradient, mean, square, step)`. `mean` and `square` are the
+            running means of the gradient and of its square, and `step` counts from 1. It returns
+            the new (parameter, mean, square). The check varies `lr`, `betas` (or `beta1` and
+            `beta2`), `eps` and the decoupled `weight_decay` if the function has such parameters.
+            For the others it assumes PyTorch's defaults for Adam.
+        dtype: What the function computes in.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
     """
     precision = precision_of(dtype)
     names = keyword_for(fn, ["parameter", "gradient", "mean", "square", "step"], **SPELLINGS)

@@ -32,9 +32,21 @@ def check_fitter(
     unseen: bool = True,
     **run: Unpack[Run],
 ) -> Report:
-    """Check fn(graph, rows) -> a Network or a mapping of tables, and `prior` if it is named.
+    """Check a function that fits a network's tables by counting, against `refbn.fit`.
 
-    Rows have missing cells, and leave parent configurations unseen, unless those are switched off.
+    Args:
+        fn: The fitter, as `fn(graph, rows)`. It returns a `Network`, or a mapping from each
+            variable's name to its table. If it has a parameter `prior`, a pseudo-count for each
+            cell, the check varies that too.
+        dtype: What the function computes in.
+        missing: Whether rows may have missing cells, which hold -1. Such a row must be left out of
+            only those tables for which it lacks a cell.
+        unseen: Whether a configuration of a variable's parents may occur in no row. Its
+            distribution must then be uniform.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
+
+    Returns:
+        A `Report`. A wrong fitter raises `CheckFailed`.
     """
     precision, names = precision_of(dtype), keyword_for(fn, ["graph", "rows"], prior=("prior",))
 
@@ -66,9 +78,20 @@ def check_predictor(
     same_states: bool = False,
     **run: Unpack[Run],
 ) -> Report:
-    """Check that fn(graph, rows, queries, target) -> (Q, states) is within epsilon of the MLE.
+    """Check that an in-context predictor is within epsilon of the maximum likelihood estimate.
 
-    `epsilon` is what the predictor promises for each probability. It exercises `prior` if named.
+    Args:
+        fn: The predictor, as `fn(graph, rows, queries, target)`. For each of the Q queries it
+            returns the distribution of the target given its parents, as an array (Q, states). If it
+            has a parameter `prior`, a pseudo-count for each cell, the check varies that too.
+        epsilon: The largest error that the predictor promises for any probability.
+        missing: Whether rows may have missing cells, which hold -1.
+        unseen: Whether a query may match no row. The answer must then be uniform.
+        same_states: Give all the variables of a graph the same number of states.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
+
+    Returns:
+        A `Report`. A wrong predictor raises `CheckFailed`.
     """
     require_number("epsilon", epsilon, most=1)
     names = keyword_for(fn, ["graph", "rows", "queries", "target"], prior=("prior",))

@@ -30,10 +30,23 @@ STEP = 1e-5
 def check_gradient(
     fn: Callable[..., Any], inputs: Sequence[tuple[int, ...] | ArrayLike], **run: Unpack[Run]
 ) -> Report:
-    """Check, in float64, that the backward of fn(*arrays) -> (y, backward) is its derivative.
+    """Check any function's backward pass against finite differences of its output, in float64.
 
-    Each input is a shape, as a tuple, for standard normal values; or an example array, which is
-    varied by up to 20% so that it stays in the function's domain.
+    Args:
+        fn: The function, as `fn(*arrays)`. It returns `(y, backward)`, where `backward(dy)` gives
+            the gradient of each array. A PyTorch or JAX function may rely on its autograd.
+        inputs: One entry for each array, with at most 10,000 numbers in all. A tuple is a shape,
+            which is filled with standard normal values. Anything else is an example, which is
+            varied by up to 20% so that it stays in the function's domain.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
+
+    Returns:
+        A `Report`. A wrong gradient raises `CheckFailed`.
+
+    >>> def square(x):
+    ...     return x**2, lambda dy: 2 * x * dy
+    >>> check_gradient(square, [(3,)]).results
+    ('dx0',)
     """
     names = [f"x{i}" for i in range(len(inputs))]
     keywords(fn, names)

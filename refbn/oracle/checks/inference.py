@@ -38,10 +38,21 @@ def check_inference(
     min_states: int = 1,
     **run: Unpack[Run],
 ) -> Report:
-    """Check fn(network, target, given) -> P(target | given), of shape (states,).
+    """Check a routine that computes a posterior in a Bayesian network, against exact inference.
 
-    `given` maps other variables to the names of their states, and is never impossible. `epsilon` is
-    what an approximate routine promises for each probability, beyond rounding.
+    Args:
+        fn: The routine, as `fn(network, target, given)`. It returns P(target | given), of shape
+            (states,). `given` maps other variables to the names of their states, and always has a
+            probability above zero.
+        dtype: What the routine computes in.
+        epsilon: The error that an approximate routine promises for each probability, on top of
+            rounding.
+        zeros: Whether the network's tables may hold zeros.
+        min_states: The fewest states that a variable may have.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
+
+    Returns:
+        A `Report`. A wrong routine raises `CheckFailed`.
     """
     require_number("epsilon", epsilon, most=1)
     precision = precision_of(dtype)
@@ -80,10 +91,22 @@ def check_em_step(
     whole_columns: bool = False,
     **run: Unpack[Run],
 ) -> Report:
-    """Check fn(network, rows) -> the Network, or the tables, after an E-step and then an M-step.
+    """Check one step of expectation maximisation (EM): an E-step, and then an M-step.
 
-    It exercises `prior` if that is named. Every row is possible under the network. With
-    `whole_columns`, a variable is missing in every row or in none.
+    Args:
+        fn: The step, as `fn(network, rows)`. It returns the new `Network`, or a mapping from each
+            variable's name to its table. A missing cell holds -1, and every row is possible under
+            the network. If the step has a parameter `prior`, the check varies that too.
+        dtype: What the step computes in.
+        epsilon: The error that an approximate step promises for each probability, on top of
+            rounding.
+        zeros: Whether the network's tables may hold zeros.
+        min_states: The fewest states that a variable may have.
+        whole_columns: Make each variable missing either in every row or in none.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
+
+    Returns:
+        A `Report`. A wrong step raises `CheckFailed`.
     """
     require_number("epsilon", epsilon, most=1)
     precision, names = precision_of(dtype), keyword_for(fn, ["network", "rows"], prior=("prior",))

@@ -25,9 +25,16 @@ WEIGHTS = ("wq", "wk", "wv", "wo")
 def check_multi_head(
     fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[Run]
 ) -> Report:
-    """Check fn(x, wq, wk, wv, wo, n_heads): x is (B, T, D), and each (D, D) weight acts as x @ w.
+    """Check the forward pass of multi-head self-attention, with its four projections.
 
-    It exercises `causal` if the signature names it. For gradients, see check_gradient.
+    It returns a `Report`, or raises `CheckFailed`. For the gradients, use `check_gradient`.
+
+    Args:
+        fn: The layer, as `fn(x, wq, wk, wv, wo, n_heads)`. `x` is (batch, length, width). Each
+            weight is (width, width), and acts as `x @ w`. If the layer has a parameter `causal` or
+            `is_causal`, the check varies that too.
+        dtype: What the layer computes in.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
     """
     precision = precision_of(dtype)
     names = keyword_for(fn, ["x", *WEIGHTS, "n_heads"], causal=("causal", "is_causal"))

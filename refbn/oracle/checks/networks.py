@@ -16,7 +16,14 @@ from refbn.oracle.engine.choices import Picker
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """The arguments of model.predict(rows, queries, target), and their graph."""
+    """The arguments of `model.predict(rows, queries, target)`, and the graph that they belong to.
+
+    Attributes:
+        graph: The variables, their states and their parents.
+        rows: The context, (N, M), as state indices for M variables. A missing cell holds -1.
+        queries: The rows to predict for, (Q, M). They have no missing cells.
+        target: The name of the variable to predict.
+    """
 
     graph: Graph
     rows: Rows

@@ -37,14 +37,36 @@ HALF_REGIMES = (*("plain", "plain", "shifted", "tiny", "large") * 8, "constant",
 def check_layer_norm(
     fn: Callable[..., Any], *, dtype: Any = "float32", epsilon: float = 1e-5, **run: Unpack[Run]
 ) -> Report:
-    """Check fn(x, gain, bias) over the last axis. `epsilon` is its own, unless it takes `eps`."""
+    """Check a layer norm over the last axis. It returns a `Report`, or raises `CheckFailed`.
+
+        y = gain (x - mean(x)) / sqrt(variance(x) + epsilon) + bias
+
+    Args:
+        fn: The norm, as `fn(x, gain, bias)`. If it returns `(y, backward)`, the gradients
+            (dx, dgain, dbias) are checked too.
+        dtype: What the norm computes in.
+        epsilon: The epsilon that the norm uses. If it has a parameter `eps` or `epsilon`, the check
+            passes it this value and several others.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
+    """
     return _check("layer_norm", ["x", "gain", "bias"], fn, precision_of(dtype), epsilon, run)
 
 
 def check_rms_norm(
     fn: Callable[..., Any], *, dtype: Any = "float32", epsilon: float = 1e-5, **run: Unpack[Run]
 ) -> Report:
-    """Check fn(x, gain) over the last axis. `epsilon` is its own, unless it takes `eps`."""
+    """Check an RMS norm over the last axis. It returns a `Report`, or raises `CheckFailed`.
+
+        y = gain x / sqrt(mean(x^2) + epsilon)
+
+    Args:
+        fn: The norm, as `fn(x, gain)`. If it returns `(y, backward)`, the gradients (dx, dgain) are
+            checked too.
+        dtype: What the norm computes in.
+        epsilon: The epsilon that the norm uses. If it has a parameter `eps` or `epsilon`, the check
+            passes it this value and several others.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
+    """
     return _check("rms_norm", ["x", "gain"], fn, precision_of(dtype), epsilon, run)
 
 

@@ -26,9 +26,15 @@ OTHER_LAYOUT = "the other layout: pairs in two halves against side by side (see 
 def check_sinusoids(
     fn: Callable[..., Any], *, dtype: Any = "float32", interleaved: bool = True, **run: Unpack[Run]
 ) -> Report:
-    """Check fn(positions, width) -> (T, width), for integer positions (T,), and `base` if named.
+    """Check a sinusoidal position encoding. It returns a `Report`, or raises `CheckFailed`.
 
-    Sines and cosines alternate or, with interleaved=False, all the sines come first.
+    Args:
+        fn: The encoding, as `fn(positions, width)`. It takes T integer positions, and returns an
+            array (T, width). If it has a parameter `base` or `theta`, the check varies that too.
+            Otherwise the base must be 10,000.
+        dtype: What the encoding is computed in.
+        interleaved: True if sines and cosines alternate, and False if all the sines come first.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
     """
     precision = precision_of(dtype)
     names = keyword_for(fn, ["positions", "width"], base=("base", "theta"))
@@ -74,9 +80,16 @@ def check_sinusoids(
 def check_rotary(
     fn: Callable[..., Any], *, dtype: Any = "float32", interleaved: bool = True, **run: Unpack[Run]
 ) -> Report:
-    """Check fn(x, positions), for x (B, H, T, K) and integer positions (T,), and `base` if named.
+    """Check a rotary position encoding. It returns a `Report`, or raises `CheckFailed`.
 
-    Pairs are side by side or, with interleaved=False, half a width apart.
+    Args:
+        fn: The encoding, as `fn(x, positions)`, for `x` of shape (batch, heads, T, width) and T
+            integer positions. If it has a parameter `base` or `theta`, the check varies that too.
+            Otherwise the base must be 10,000. If it returns `(y, backward)`, dx is checked too.
+        dtype: What the encoding is computed in.
+        interleaved: True if the two numbers that turn together lie side by side, and False if they
+            lie half a width apart.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
     """
     precision = precision_of(dtype)
     names = keyword_for(fn, ["x", "positions"], base=("base", "theta"))

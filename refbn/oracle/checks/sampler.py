@@ -25,11 +25,22 @@ CASES = 40
 def check_sampler(
     fn: Callable[..., Any], *, rows: int = 10_000, false_alarm: float = 1e-6, **run: Unpack[Run]
 ) -> Report:
-    """Check fn(network, n, seed) -> (n, M) state indices, in graph.names order.
+    """Check that a sampler draws independent rows from a Bayesian network's distribution.
 
-    For a right sampler, each count below is binomial. Each gets an exact interval, with
-    `false_alarm` shared out among them all, so that is the most that such a sampler can fail with.
-    An impossible row has the interval [0, 0].
+    The check counts each possible row, each state, the first variable's states in the first half of
+    the rows, and the neighbouring rows that are equal. For a right sampler each count is binomial,
+    so each is held to an exact interval. An impossible row has the interval [0, 0].
+
+    Args:
+        fn: The sampler, as `fn(network, n, seed)`. It returns n rows of state indices, with the
+            columns in the order of `network.graph.names`.
+        rows: The number of rows to ask for in each case.
+        false_alarm: The largest probability with which a right sampler may fail the whole check.
+            It is shared out among all the intervals.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
+
+    Returns:
+        A `Report`. A wrong sampler raises `CheckFailed`.
     """
     from scipy.stats import binom  # half a second to import, which no other check should pay
 

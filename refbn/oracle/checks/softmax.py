@@ -20,7 +20,20 @@ from refbn.oracle.user_code.parameters import keyword_for
 
 
 def check_softmax(fn: Callable[..., Any], *, dtype: Any = "float32", **run: Unpack[Run]) -> Report:
-    """Check fn(x): softmax over the last axis, where some scores but never all may be -inf."""
+    """Check a softmax over the last axis. It returns a `Report`, or raises `CheckFailed`.
+
+    Args:
+        fn: The softmax, as `fn(x)`. Some scores of a row may be -inf, but never all of them. A
+            parameter `axis` or `dim` is given -1. If it returns `(y, backward)`, dx is checked too.
+        dtype: What the softmax computes in.
+        **run: The settings that every check takes, such as `cases`. See `check_attention`.
+
+    >>> def softmax(x):
+    ...     weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    ...     return weights / weights.sum(axis=-1, keepdims=True)
+    >>> check_softmax(softmax, cases=20).results
+    ('out',)
+    """
     precision, axis = precision_of(dtype), keyword_for(fn, ["x"], axis=("axis", "dim"))
 
     def build(pick: Picker) -> Case:

@@ -18,16 +18,30 @@ DEVIATIONS = 5.0  # that chance may add to an error of typical size; see typical
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """One call: fn(*inputs.values(), **options)."""
+    """One call of the function that is being checked: `fn(*case.inputs.values(), **case.options)`.
+
+    `case["q"]` is the input or option of that name, or None if the call leaves it out.
+
+    Attributes:
+        inputs: The positional arguments, by name and in order.
+        options: The keyword arguments.
+        d_out: The upstream gradient, if gradients can be checked.
+        gradients: The names of what the backward pass returns, in order.
+        regimes: The kinds of input that this case exercises, such as "unequal lengths".
+        meaning: The same call in refbn's own conventions and names, or None if the call needs no
+            translation.
+        d_lse: The upstream gradient of a returned log-sum-exp.
+        earlier: A call that is made before this one, to see whether it leaves state behind.
+        later: A call that is made between this one and its backward pass, for the same reason.
+    """
 
     inputs: dict[str, Any]
     options: dict[str, Any] = field(default_factory=dict)
-    d_out: Array | None = None  # the upstream gradient, if gradients can be checked
-    gradients: tuple[str, ...] = ()  # the names of what backward returns, in order
-    regimes: tuple[str, ...] = ()  # what the case exercises, for the report
-    meaning: Case | None = field(default=None, repr=False)  # the same call in refbn's conventions
-    d_lse: Array | None = None  # the upstream gradient of a returned log-sum-exp
-    # Calls that are made before this one, and between it and its backward pass, to disturb it.
+    d_out: Array | None = None
+    gradients: tuple[str, ...] = ()
+    regimes: tuple[str, ...] = ()
+    meaning: Case | None = field(default=None, repr=False)
+    d_lse: Array | None = None
     earlier: Case | None = field(default=None, repr=False)
     later: Case | None = field(default=None, repr=False)
 

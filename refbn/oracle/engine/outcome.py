@@ -17,17 +17,36 @@ TESTS = {
 
 @dataclass(eq=False, repr=False)
 class CheckFailed(AssertionError):
+    """The `AssertionError` that a failed check raises. Print it to read the whole diagnosis.
+
+    Attributes:
+        kind: The name of the check, such as "attention".
+        dtype: The format that the results were judged in.
+        fault: What is wrong, such as the worst element beside its bound, a shape or an exception.
+        call: The failing input, as text.
+        mistake: The known mistake or other convention that reproduces the failure, or None.
+        advice: The evidence for that mistake, any constant factor by which the result is off, and
+            settings with which the check would pass.
+        replay: Python code that runs the failing case again. It is empty if there is none.
+        case: The smallest failing input that was found, as a `Case`.
+        test: The test that a number failed, "bound" or "typical error". It is None for a fault
+            of another kind.
+        where: The results, heads and rows that are wrong, and the smallest sizes and fewest options
+            that were found to fail.
+        block: For `check_model`, the first wrong block, counted from 0. Otherwise it is None.
+    """
+
     kind: str
     dtype: str
-    fault: str  # what is wrong: the worst element beside its bound, an exception, a shape
-    call: str  # the failing input, as text
-    mistake: str | None  # the known mistake or other convention that reproduces it
-    advice: str  # the same in a sentence, with the evidence
-    replay: str  # Python code
+    fault: str
+    call: str
+    mistake: str | None
+    advice: str
+    replay: str
     case: Case
-    test: str | None = None  # "bound" or "typical error", if a number was wrong
-    where: str = ""  # which results and rows are wrong, and at what sizes and options
-    block: int | None = None  # the first wrong one of a model, from 0
+    test: str | None = None
+    where: str = ""
+    block: int | None = None
 
     def __str__(self) -> str:
         title = "The smallest failing input found" if self.replay else "The input"
@@ -44,21 +63,43 @@ class CheckFailed(AssertionError):
 
 @dataclass(frozen=True)
 class Report:
+    """What a check that passed has covered. Print it to read a summary.
+
+    A case is inconclusive if rounding could hide a gross error in it. Such a case is no evidence.
+
+    Attributes:
+        kind: The name of the check, such as "attention".
+        dtype: The format that the results were judged in.
+        cases: The number of cases that the function answered.
+        inconclusive: The number of those in which the output was inconclusive.
+        gradient_cases: The number of cases in which gradients were judged.
+        inconclusive_gradients: The number of those in which they were inconclusive.
+        declined: The number of cases in which the function raised `NotImplementedError`.
+        closest: The largest error, as a share of its proven bound. Above 1 it would have failed.
+        results: The names of the results that passed, such as "out" and "dq".
+        covered: The number of conclusive cases for each kind of input, such as "unequal lengths".
+        notes: Sentences that say what the pass does not cover, or that an output had another dtype.
+        closest_typical: The worst statistic of the test of typical error, as a share of its limit.
+        not_checked: The names of the results that no case could judge.
+        pairs: The number of pairs of options or kinds of input that were planned to meet in a case.
+        missed_pairs: Those pairs that met in no conclusive case.
+    """
+
     kind: str
     dtype: str
-    cases: int  # that the function answered
-    inconclusive: int  # of those, where both tests of the output were too lax to mean anything
+    cases: int
+    inconclusive: int
     gradient_cases: int
     inconclusive_gradients: int
-    declined: int  # by raising NotImplementedError
-    closest: float  # the largest error, as a share of its bound
-    results: tuple[str, ...]  # what passed
-    covered: dict[str, int]  # conclusive cases in each regime
+    declined: int
+    closest: float
+    results: tuple[str, ...]
+    covered: dict[str, int]
     notes: tuple[str, ...]
-    closest_typical: float = 0.0  # the worst statistic of typical error, as a share of its limit
-    not_checked: tuple[str, ...] = ()  # results that no case could judge
-    pairs: int = 0  # of options and regimes that were planned to meet in a conclusive case
-    missed_pairs: tuple[tuple[str, str], ...] = ()  # those that did not
+    closest_typical: float = 0.0
+    not_checked: tuple[str, ...] = ()
+    pairs: int = 0
+    missed_pairs: tuple[tuple[str, str], ...] = ()
 
     def _repr_html_(self) -> str:
         figures = {

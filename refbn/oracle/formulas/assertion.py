@@ -57,14 +57,34 @@ def assert_matches(
     dtype: Any = None,
     allow_inconclusive: bool = False,
 ) -> Report:
-    """Raise AssertionError unless fn(*inputs) is reference(*inputs), but for rounding.
+    """Assert that `fn(*inputs)` equals `reference(*inputs)` up to rounding, with its gradients.
 
-    The reference runs in float64 with the noise of rounding, which gives the typical error of each
-    output and gradient. So this test is statistical, and no proof. The inputs are arrays of NumPy,
-    PyTorch or JAX, and it judges in their dtype, or in `dtype`. Other inputs pass through.
+    The reference runs several times in float64 with random errors the size of a rounding, which
+    gives the typical error of each element. The test is therefore statistical, and is not a proof.
 
-    It checks the gradient of each tensor that requires one, and in JAX that of each floating input.
-    In NumPy it does so if both functions return (out, backward), as a layer of refbn.nn does.
+    In PyTorch it checks the gradient of each tensor that requires one, and in JAX that of each
+    floating input. In NumPy it checks gradients if the reference returns `(out, backward)`, as a
+    layer of `refbn.nn` does. The kernel must then return such a pair too.
+
+    Args:
+        fn: The kernel.
+        reference: A plain version of the same formula, in the same library.
+        *inputs: Arrays of NumPy, PyTorch or JAX. Other inputs are passed on as they are.
+        seed: The seed of the random errors and of the upstream gradient.
+        dtype: The format to judge in. The default is the least exact one among the inputs.
+        allow_inconclusive: List a result that cannot be judged in the report's `not_checked`.
+            By default such a result fails, and the call always fails if none can be judged.
+
+    Returns:
+        A `Report` of what passed.
+
+    Raises:
+        CheckFailed: A result is wrong, or cannot be judged.
+        InputError: The reference raises, or uses an operation whose rounding is not modelled.
+
+    >>> x = np.linspace(-3, 3, 100, dtype=np.float32)
+    >>> assert_matches(np.expm1, lambda x: np.exp(x) - 1, x).results
+    ('out',)
     """
     require_count("seed", seed)
     for what, function in {"fn": fn, "reference": reference}.items():

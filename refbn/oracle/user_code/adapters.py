@@ -52,12 +52,33 @@ class Adapter:
 
 
 def from_torch(function: Callable[..., Any], *, device: str = "cpu") -> Adapter:
-    """Arrays become tensors on the device, with their strides. No autograd, no gradient check."""
+    """Wrap a PyTorch function so that a check can call it, on the device that you choose.
+
+    The check's arrays become tensors with the same strides. Gradients come from autograd, so they
+    are not checked if the output does not require one.
+
+    Args:
+        function: A function of tensors.
+        device: Where to put the tensors, such as "cpu" or "cuda".
+
+    Returns:
+        A function of NumPy arrays, to give to any `check_` function.
+    """
     return Adapter(function, "torch", str(device))
 
 
 def from_jax(function: Callable[..., Any], *, device: str = "cpu") -> Adapter:
-    """Arrays go to the device, such as "cpu", "gpu" or "gpu:1". Gradients come from jax.vjp."""
+    """Wrap a JAX function so that a check can call it, on the device that you choose.
+
+    Gradients come from `jax.vjp`. JAX's float64 is switched on for the calls that need it.
+
+    Args:
+        function: A function of JAX arrays.
+        device: Where to put the arrays, such as "cpu", "gpu" or "gpu:1".
+
+    Returns:
+        A function of NumPy arrays, to give to any `check_` function.
+    """
     return Adapter(function, "jax", str(device))
 
 

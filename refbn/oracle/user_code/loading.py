@@ -36,9 +36,18 @@ def unwrapped(function: Any) -> Any:
 
 
 def load(target: str) -> Callable[..., Any]:
-    """The function that "kernel.py:attention" or "package.module:attention" names.
+    """Find a function by its file or module and its name, as `refbn check` does.
 
     This runs the file, as importing it would.
+
+    Args:
+        target: Such as "kernel.py:attention" or "package.module:attention".
+
+    Raises:
+        InputError: The file or module cannot be imported, or has no such function.
+
+    >>> load("math:sqrt")(9)
+    3.0
     """
     place, _, name = target.rpartition(":")
     if not place or not name:

@@ -15,6 +15,7 @@ from contextlib import nullcontext
 
 import refbn
 from refbn.cli.terminal import (
+    HelpFormatter,
     Stopped,
     closed_pipe_ignored,
     prepare_streams,
@@ -78,16 +79,24 @@ def _run(argv: Sequence[str]) -> int:
 def build_parser(names: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="refbn",
-        description="A transformer that computes the MLE of a Bayesian network from its prompt.",
-        epilog="Start with: refbn emulate",
+        description="refbn runs transformers that read rows of data in their prompt, and compute "
+        "the maximum likelihood estimate (MLE) of a Bayesian network's probability tables.",
+        epilog="`refbn COMMAND --help` explains a command.\n\nStart with: refbn emulate",
+        formatter_class=HelpFormatter,
         allow_abbrev=False,  # a new flag must not change what an old abbreviation means
     )
     parser.add_argument("--version", action="version", version=f"refbn {refbn.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in names:
         module = importlib.import_module(f"refbn.cli.commands.{name.replace('-', '_')}")
-        about = module.__doc__
-        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        about = module.__doc__ or ""
+        command = commands.add_parser(
+            name,
+            help=re.split(r"(?<=\.)\s", about)[0],  # the first sentence
+            description=about,
+            formatter_class=HelpFormatter,
+            allow_abbrev=False,
+        )
         command.set_defaults(
             run=module.run, inputs=[], outputs={}, resumes=False, has_verdict=False
         )

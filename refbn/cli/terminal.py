@@ -1,10 +1,12 @@
 """The process's streams and signals. Results go to standard output, and the rest to error."""
 
+import argparse
 import io
 import json
 import os
 import signal
 import sys
+import textwrap
 import threading
 import time
 from collections.abc import Iterator
@@ -102,3 +104,18 @@ def closed_pipe_ignored() -> Iterator[None]:
 def ignore_interrupts() -> None:
     """In a worker, which its parent will stop."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+class HelpFormatter(argparse.HelpFormatter):
+    """Help that keeps paragraphs apart, and never breaks an example or a flag across lines."""
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        words = " ".join(text.split())
+        return textwrap.wrap(words, width, break_long_words=False, break_on_hyphens=False)
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        paragraphs = (
+            [each] if each.startswith("Example:") else self._split_lines(each, width - len(indent))
+            for each in text.strip().split("\n\n")
+        )
+        return "\n\n".join("\n".join(indent + line for line in lines) for lines in paragraphs)

@@ -12,14 +12,19 @@ from refbn.cli.terminal import print_json
 from refbn.errors import InputError
 
 
-def add_settings(parser: ArgumentParser) -> None:
-    about = "float64, float32, tf32, float16 or bfloat16 (default: float32 for the layers)"
+def add_settings(parser: ArgumentParser, model_settings: str) -> None:
+    """`model_settings` lists the names that --set takes with --model."""
+    about = "the dtype that your code computes in: float64, float32, tf32, float16 or bfloat16 "
+    about += "(default: float32 for a layer or a model)"
     parser.add_argument("--dtype", metavar="D", help=about)
-    parser.add_argument("--cases", metavar="N", type=options.whole_number, help="how many cases")
-    add_set(
-        parser, "any other setting, such as grouped=True, widths=64,128 or options=causal,scale"
-    )
-    about = "the published model that is ported: a name on the Hugging Face hub, or a folder"
+    about = "how many test cases to generate, except with --model (default: 100 for `refbn "
+    about += "vectors`; for `refbn check` it depends on the kind, and is 400 for attention)"
+    parser.add_argument("--cases", metavar="N", type=options.whole_number, help=about)
+    about = "give a setting that has no flag, and repeat --set for each. Attention takes such "
+    about += "settings as grouped=True, widths=64,128 or options=causal,scale. With --model, the "
+    add_set(parser, f"{about}settings are {model_settings}")
+    about = "the published model that your code is a port of: a name on the Hugging Face hub, or "
+    about += "a folder"
     parser.add_argument("--model", metavar="NAME", type=options.path, help=about)
     options.add_revision(parser)
     options.add_seed(parser)

@@ -40,7 +40,9 @@ def load_examples(
     network, options = arguments.network, read_options(arguments)
     if arguments.data is not None:
         if getattr(arguments, "hide", None) is not None:
-            raise InputError("--hide is for sampled rows, not for --data")
+            raise InputError(
+                "--hide is for sampled rows, not for --data; leave out one of the two flags"
+            )
         found = read_examples(network, arguments.data, arguments.states_from_data, options, like)
         if found.table is not None and arguments.missing is None:
             with located(label(arguments.data)):
@@ -58,8 +60,8 @@ def load_tables(arguments: Namespace) -> Network:
     found = resolve(arguments.network, arguments.encoding)
     if not isinstance(found, Network):
         raise InputError(
-            f"{label(arguments.network)} is a graph without tables; get some with "
-            "`refbn fit GRAPH --data TABLE -o network.json`"
+            f"{label(arguments.network)} is a graph without tables of probabilities; estimate "
+            "them first, with `refbn fit GRAPH --data TABLE -o network.json`"
         )
     return found
 
@@ -92,7 +94,10 @@ def wants_em(arguments: Namespace) -> bool:
     if (by_rule := USES_EM[arguments.missing]) != by_kind and kind != DEFAULT_CONSTRUCTION:
         raise InputError(f"--missing {arguments.missing} does not go with --construction {kind}")
     if by_rule and getattr(arguments, "model", None) is not None:
-        raise InputError("--missing em chooses the weights, and so does --model")
+        raise InputError(
+            "--missing em chooses which weights to run, and so does --model; leave out one of "
+            "the two flags"
+        )
     return by_rule
 
 
@@ -121,8 +126,8 @@ def trained_model(arguments: Namespace) -> Learned | None:
     for flag, default in CONSTRUCTION_FLAGS.items():
         if getattr(arguments, flag, default) != default:
             raise InputError(
-                f"--{flag.replace('_', '-')} is a setting of a construction, and --model has its "
-                "weights already"
+                f"--{flag.replace('_', '-')} is a setting of a construction, and does not go "
+                "with --model, whose weights are already trained"
             )
     return open_model(arguments.model)
 

@@ -15,7 +15,7 @@ from refbn.report.plots import require_plottable
 
 DEFAULT_CONSTRUCTION = "general"
 HIDDEN_FOR_EM = 0.15  # of the cells of a sampled prompt, or EM would have nothing to do
-ABOUT_DATA = "observed rows: a delimited text file with a header, or - for standard input"
+ABOUT_DATA = "a table of observed rows, such as a CSV file with a header, or - for standard input"
 
 
 def whole_number(text: str) -> int:
@@ -62,28 +62,32 @@ def add_output(
 
 
 def add_encoding(parser: ArgumentParser) -> None:
-    about = "of the input files that are not Unicode, such as cp1251 or gbk (default: cp1252)"
+    about = "the encoding of any input file that is not Unicode, such as cp1251 or gbk (default: "
+    about += "cp1252)"
     parser.add_argument("--encoding", metavar="NAME", type=encoding, help=about)
 
 
 def add_headings(parser: ArgumentParser) -> None:
-    about = "read these columns of the table as these variables"
+    about = "read each COLUMN of the table as the variable VARIABLE, as in --rename Smoker=smoke"
     parser.add_argument(
         "--rename", metavar="COLUMN=VARIABLE", nargs="+", action="extend", default=[], help=about
     )
-    about = "the table has no header; its columns are V1, V2 and so on"
+    about = "read the table's first line as a row, and call the columns V1, V2 and so on"
     parser.add_argument("--no-header", action="store_true", help=about)
 
 
 def add_decimal(parser: ArgumentParser) -> None:
-    parser.add_argument("--decimal", choices=DECIMAL_MARKS, help="for numbers such as 1,234")
+    about = "the decimal mark in the table's numbers, which settles how to read 1,234 (default: "
+    about += "whichever the cells suggest)"
+    parser.add_argument("--decimal", choices=DECIMAL_MARKS, help=about)
 
 
 def add_network(
-    parser: ArgumentParser, default: str | None = None, metavar: str = "NETWORK"
+    parser: ArgumentParser, default: str | None = None, metavar: str = "NETWORK", also: str = ""
 ) -> None:
-    about = "asia, sprinkler, burglary, chain, tree, general, complete, a model string such as "
-    about += "'[A][B|A]', or a file" + (f" (default: {default})" if default else "")
+    about = "a network file, a model string such as '[A][B|A]' (in which A is B's parent), or a "
+    about += "built-in name: asia, sprinkler, burglary, chain, tree, general or complete"
+    about += also + (f" (default: {default})" if default else "")
     nargs = "?" if default else None
     add_input(parser, "network", metavar=metavar, nargs=nargs, default=default, help=about)
     add_encoding(parser)
@@ -94,13 +98,14 @@ def add_prompt(parser: ArgumentParser, sample_flags: tuple[str, ...] = (), n: in
     choice = parser.add_mutually_exclusive_group() if sample_flags else parser
     add_input(choice, "--data", metavar="TABLE", required=not sample_flags, help=ABOUT_DATA)
     if sample_flags:
-        about = f"sample this many rows from the network instead (default: {n})"
+        about = "without --data, fill the transformer's prompt with this many rows sampled from "
+        about += f"the network (default: {n})"
         choice.add_argument(
             *sample_flags, dest="context", metavar="ROWS", type=whole_number, help=about
         )
         parser.set_defaults(default_context=n)
         add_hide(parser, f"0, or {HIDDEN_FOR_EM} with --missing em")
-    about = "keep the network's graph, but take the states from the table"
+    about = "keep the network's edges, but take each variable's states from the values in --data"
     parser.add_argument("--states-from-data", action="store_true", help=about)
     add_bins(parser)
     add_unknown(parser)
@@ -115,26 +120,29 @@ def add_table(parser: ArgumentParser, about: str = ABOUT_DATA, required: bool = 
 
 
 def add_bins(parser: ArgumentParser) -> None:
-    about = f"how many bins to cut numbers and dates into (default: {BINS}, or none if a graph is "
-    about += "given); Age=3 is for one column, and Age=18,65 gives its cuts"
+    about = f"how many bins to cut each column of numbers or dates into (default: {BINS}, or none "
+    about += "if a graph is given); Age=3 gives the column Age three bins, and Age=18,65 cuts it "
+    about += "at 18 and 65"
     parser.add_argument("--bins", metavar="N", nargs="+", action="extend", help=about)
 
 
 def add_unknown(parser: ArgumentParser) -> None:
-    about = "what to do with a cell that is no state of its variable: refuse the table (the "
+    about = "what to do if a cell is not one of its variable's states: refuse the table (the "
     about += "default), or read the cell as missing"
     parser.add_argument("--unknown", choices=UNKNOWN_RULES, help=about)
 
 
 def add_latent(parser: ArgumentParser) -> None:
-    about = "variables that have no column; in a bare graph, H=3 has three states and H two"
+    about = "variables that are never observed, and so have no column in the table; if the graph "
+    about += "does not list their states, H=3 gives H three states and H alone gives it two"
     parser.add_argument(
         "--latent", metavar="VARIABLE", nargs="+", action="extend", default=[], help=about
     )
 
 
 def add_hide(parser: ArgumentParser, default: str = "0") -> None:
-    about = f"make this share of the sampled cells missing, at random (default: {default})"
+    about = "make this share of the sampled cells missing, at random; SHARE is from 0 to 1 "
+    about += f"(default: {default})"
     parser.add_argument("--hide", metavar="SHARE", type=float, help=about)
 
 
@@ -145,21 +153,24 @@ def add_given(parser: ArgumentParser, about: str) -> None:
 
 
 def add_do(parser: ArgumentParser) -> None:
-    about = "set these variables from outside, as an experiment would; this means something only "
-    about += "if the edges are causes"
+    about = "intervene: cut each variable off from its parents and set its state, as in --do "
+    about += "lung=yes; the result means something only if the edges are causes"
     parser.add_argument("--do", metavar="A=a", nargs="+", action="extend", default=[], help=about)
 
 
 def add_missing(parser: ArgumentParser) -> None:
-    about = "skip (the default) leaves a row out of the tables for which it lacks a cell; "
-    about += "em uses every cell, by expectation maximisation; state reads a gap as a value"
+    about = "how to treat missing cells: skip (the default) leaves a row out of each probability "
+    about += "table for which it lacks a cell; em uses every cell, by expectation maximisation "
+    about += "(EM); state reads a missing cell as one more state"
     parser.add_argument("--missing", choices=USES_EM, help=about)
-    about = f"take exactly this many steps of EM (default: to convergence, or {MOST_STEPS:,})"
+    about = "take exactly this many steps of EM (default: until it converges, but at most "
+    about += f"{MOST_STEPS:,})"
     parser.add_argument("--steps", metavar="N", type=whole_number, help=about)
-    about = "EM's first tables: a network, uniform or random (default: uniform, or random if a "
-    about += "variable is never observed)"
+    about = "the probability tables that EM starts from: those of a network, or the word uniform "
+    about += "or random (default: uniform, or random if a variable is never observed)"
     add_input(parser, "--start", metavar="NETWORK", help=about)
-    about = f"EM has converged when no row's log-probability moves more (default: {TOLERANCE:g})"
+    about = "EM has converged when a step changes no row's log-probability by more than T "
+    about += f"(default: {TOLERANCE:g})"
     parser.add_argument("--tolerance", metavar="T", type=float, help=about)
     add_latent(parser)
 
@@ -169,53 +180,60 @@ def add_new_rows(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-n", "--rows", metavar="ROWS", type=whole_number, required=True, help=about
     )
-    about = "write the rows here instead of standard output"
+    about = "write the rows to this .csv or .tsv file, instead of standard output"
     add_output(parser, check_name=delimiter_for, help=about)
 
 
 def add_prior(parser: _ActionsContainer) -> None:
-    about = "a pseudo-count added to every cell (default: 0, the MLE)"
+    about = "a pseudo-count to add to every count, so that 1 is add-one smoothing (default: 0, "
+    about += "which gives the maximum likelihood estimate)"
     parser.add_argument("--prior", metavar="A", type=float, default=0.0, help=about)
 
 
 def add_model(parser: _ActionsContainer) -> None:
-    about = "use a trained model: any-table, which serves every graph; chain, tree or general; "
-    about += "or a checkpoint (default: the construction)"
+    about = "use a trained model: any-table, which works on every graph; chain, tree or general, "
+    about += "which work on the graph of that name; or a file from `refbn train` (default: a "
+    about += "construction, whose weights are written by hand)"
     add_input(parser, "--model", metavar="MODEL", help=about)
 
 
 def add_revision(parser: ArgumentParser) -> None:
-    about = "the branch, tag or commit of --model on the hub (default: the latest)"
+    about = "the branch, tag or commit of --model on the Hugging Face hub (default: the latest)"
     parser.add_argument("--revision", metavar="R", help=about)
 
 
 def add_plain(parser: ArgumentParser) -> None:
-    about = "run the whole forward pass for each query, by its definition; it takes time in rows "
-    about += "squared, so it suits a few thousand"
+    about = "run the whole forward pass for each query, with no shortcuts; the time grows with "
+    about += "the square of the rows in the prompt, so this suits a few thousand at most"
     parser.add_argument("--plain", action="store_true", help=about)
 
 
 def add_construction(parser: ArgumentParser) -> None:
-    about = f"whose weights to use (default: {DEFAULT_CONSTRUCTION})"
+    about = "which hand-written weights to use: general counts on any one graph; paper is the "
+    about += "construction of Cao et al.; any-graph reads the graph from its prompt; em runs EM "
+    about += "on missing cells; structure averages over each variable's possible parents "
+    about += f"(default: {DEFAULT_CONSTRUCTION})"
     parser.add_argument(
         "--construction", choices=CONSTRUCTIONS, default=DEFAULT_CONSTRUCTION, help=about
     )
-    add_scoring(parser, "for the structure construction, ")
+    add_scoring(parser, "with --construction structure, ")
 
 
 def add_scoring(parser: ArgumentParser, where: str = "") -> None:
     about = f"{where}the most parents that a variable may have (default: {MAX_PARENTS})"
     parser.add_argument("--max-parents", metavar="K", type=whole_number, help=about)
-    about = f"{where}the BDeu prior, in rows; a larger one favours more edges (default: {ESS:g})"
+    about = f"{where}the equivalent sample size of the BDeu score, which is the weight of its "
+    about += f"prior in rows; a larger one favours more edges (default: {ESS:g})"
     parser.add_argument("--ess", metavar="ROWS", type=float, help=about)
 
 
 def add_seed(parser: ArgumentParser) -> None:
-    parser.add_argument("--seed", type=whole_number, default=0, help="random seed (default: 0)")
+    about = "the seed of the random numbers (default: 0)"
+    parser.add_argument("--seed", type=whole_number, default=0, help=about)
 
 
 def add_plot(parser: ArgumentParser) -> None:
-    about = "also save a picture, as .png, .svg or .pdf; needs Matplotlib"
+    about = "also save a picture of the result, as .png, .svg or .pdf; this needs Matplotlib"
     add_output(parser, "--plot", check_name=require_plottable, help=about)
 
 

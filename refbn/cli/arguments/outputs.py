@@ -17,7 +17,10 @@ def check_paths(arguments: Namespace) -> None:
     """Of the arguments that options.add_input and options.add_output declared."""
     inputs = [path for name in arguments.inputs for path in _paths(arguments, name)]
     if inputs.count("-") > 1:
-        raise InputError("standard input can hold one input, but not both")
+        raise InputError(
+            "two inputs are named -, and standard input can hold one but not both; give the "
+            "other as a file"
+        )
     for name, check_name in arguments.outputs.items():
         for path in _paths(arguments, name):
             if path == "-" and check_name is delimiter_for:

@@ -17,7 +17,8 @@ def parse_evidence(graph: Graph, texts: Sequence[str], flag: str = "--given") ->
         cuts = [(text[:at], text[at + 1 :]) for at, letter in enumerate(text) if letter == "="]
         if not cuts:
             raise InputError(
-                f"{flag} takes VARIABLE=STATE, not {excerpt(text)}; NETWORK goes before it"
+                f"{flag} takes VARIABLE=STATE, not {excerpt(text)}; if that is another argument, "
+                f"such as NETWORK, put it before {flag}"
             )
         known = [(name, state) for name, state in cuts if name in graph.states]
         fitting = [(name, state) for name, state in known if state in graph.states[name]]
@@ -41,7 +42,8 @@ def parse_renaming(texts: Sequence[str]) -> dict[str, str]:
             column, _, variable = pair.rpartition("=")
             if not column or not variable:
                 raise InputError(
-                    f"--rename takes COLUMN=VARIABLE, not {excerpt(pair)}; NETWORK goes before it"
+                    f"--rename takes COLUMN=VARIABLE, not {excerpt(pair)}; if that is another "
+                    "argument, such as NETWORK, put it before --rename"
                 )
             if rename.setdefault(column.strip(), variable) != variable:
                 raise InputError(f"--rename has two variables for the column {column!r}")
@@ -72,7 +74,7 @@ def parse_bins(texts: Sequence[str]) -> tuple[dict[str, Cutting], int | None]:
                 ]
         except ValueError:
             raise InputError(
-                f"--bins takes N, COLUMN=N or COLUMN=CUT,CUT, not {excerpt(text)}; TABLE goes "
-                "before it"
+                f"--bins takes N, COLUMN=N or COLUMN=CUT,CUT, not {excerpt(text)}; if that is "
+                "another argument, such as TABLE, put it before --bins"
             ) from None
     return own, usual

@@ -36,7 +36,7 @@ def model_and_examples(
 def _discovered(arguments: Namespace, rng: np.random.Generator) -> Examples:
     """Unless --missing says what the transformer is to do with gaps, EM's tables fill them in."""
     if arguments.data is None:
-        raise InputError("give a NETWORK, or --data TABLE to find one in")
+        raise InputError("give a NETWORK, or --data TABLE so that a graph can be found in it")
     for flag in ("latent", "hide", "states_from_data", "unknown"):
         if getattr(arguments, flag):
             raise InputError(f"--{flag.replace('_', '-')} needs a NETWORK")

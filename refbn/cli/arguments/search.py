@@ -19,20 +19,25 @@ _COLUMNS: dict[str, Any] = {"metavar": "COLUMN", "nargs": "+", "action": "extend
 
 
 def add_columns(parser: ArgumentParser) -> None:
-    parser.add_argument("--ignore", **_COLUMNS, help="leave these columns out")
-    about = "take each value of these columns as a state: no bins, and not left out"
+    about = "leave these columns of the table out"
+    parser.add_argument("--ignore", **_COLUMNS, help=about)
+    about = "use these columns as they stand, with each value as a state, even if they would be "
+    about += "cut into bins or left out as identifiers"
     parser.add_argument("--keep", **_COLUMNS, help=about)
 
 
 def add_search(parser: ArgumentParser) -> None:
     add_columns(parser)
     options.add_scoring(parser)
-    parser.add_argument("--order", **_COLUMNS, help="all variables; edges go only forward in this")
+    about = "list all the variables in an order; an edge may then go only from an earlier one to "
+    about += "a later one"
+    parser.add_argument("--order", **_COLUMNS, help=about)
     for flag, about in {"--required": "must", "--forbidden": "must not"}.items():
-        about = f"the graph {about} have this edge; repeat the flag for more"
+        about = f"the graph {about} have an edge from PARENT to CHILD; repeat the flag for more"
         parser.add_argument(flag, metavar=("PARENT", "CHILD"), nargs=2, action="append", help=about)
-    about = "where the families' scores come from (default: counting); transformer is the "
-    about += "closed form of the structure construction, checked against its weights"
+    about = "how the search scores a variable's possible parents: counting (the default) counts "
+    about += "the rows; transformer uses a formula for what the structure construction computes, "
+    about += "and checks the formula against that transformer's weights"
     parser.add_argument("--scores", choices=SCORERS, help=about)
 
 

@@ -14,38 +14,53 @@ from refbn.learning.settings import CHOICES, NAMES, Settings
 SETTINGS: dict[str, tuple[Callable[[str], Any], str]] = {
     "table_prior": (
         str,
-        "the prior of the episodes (default: mixture, or paper for the paper's graphs)",
+        "the prior that the random networks' tables are drawn from (default: paper for the "
+        "graphs chain, tree, general and complete, and mixture for any other)",
     ),
-    "dirichlet": (float, "draw each row of each table from Dirichlet(X) instead"),
-    "edge_probability": (float, "keep each edge with this chance, so that the graph is unknown"),
-    "min_rows": (whole_number, "the shortest context to train on"),
-    "max_rows": (whole_number, "the longest context to train on"),
+    "dirichlet": (float, "use Dirichlet(X) as the prior of each row of each probability table"),
+    "edge_probability": (
+        float,
+        "the chance that an episode keeps each edge; below 1, the model must infer the graph",
+    ),
+    "min_rows": (whole_number, "the fewest rows in a training prompt"),
+    "max_rows": (whole_number, "the most rows in a training prompt"),
     "width": (whole_number, "the width of the residual stream"),
-    "hidden": (whole_number, "units in a feed-forward (default: the width)"),
-    "blocks": (whole_number, "blocks in the model"),
-    "heads": (whole_number, "heads in each block"),
-    "loss": (str, "the loss against the true conditional"),
-    "size_power": (float, "weigh a batch by (1 + its rows) to this power"),
-    "optimiser": (str, "muon leaves all but the blocks' matrices to adam"),
-    "weight_decay": (float, "as in AdamW"),
-    "steps": (whole_number, "steps of the optimiser"),
-    "batch": (whole_number, "episodes in a step"),
-    "queries": (whole_number, "queries in an episode"),
+    "hidden": (whole_number, "the hidden units in each feed-forward layer (default: the width)"),
+    "blocks": (whole_number, "the number of blocks in the model"),
+    "heads": (whole_number, "the number of attention heads in each block"),
+    "loss": (
+        str,
+        "the loss between the model's answer and the true probabilities; tv is total variation",
+    ),
+    "size_power": (
+        float,
+        "weight a batch by (1 + the rows in its prompts) to this power, so that short prompts "
+        "do not drown out long ones",
+    ),
+    "optimiser": (
+        str,
+        "the optimiser; muon updates the blocks' matrices with Muon, and the rest with Adam",
+    ),
+    "weight_decay": (float, "the rate of weight decay, as in AdamW"),
+    "steps": (whole_number, "the number of training steps"),
+    "batch": (whole_number, "the number of episodes in each step"),
+    "queries": (whole_number, "the number of predictions that each episode asks for"),
     "rate": (float, "the peak learning rate"),
-    "seed": (whole_number, "random seed"),
+    "seed": (whole_number, "the seed of the random numbers"),
 }
 
 
-def add_graph(parser: ArgumentParser) -> None:
-    options.add_network(parser, metavar="GRAPH")
-    about = "take the graph's states from this table; its rows are not trained on"
+def add_graph(parser: ArgumentParser, also: str = "") -> None:
+    options.add_network(parser, metavar="GRAPH", also=also)
+    about = "take the variables' states from this table; the model is not trained on its rows"
     options.add_input(parser, "--data", metavar="TABLE", help=about)
     options.add_bins(parser)
     options.add_headings(parser)
 
 
 def add_settings(parser: ArgumentParser) -> None:
-    about = "The mixture, large graphs and unknown graphs have other defaults."
+    about = "An episode is one random network, with rows sampled from it. Some of these defaults "
+    about += "change with the prior and the graph; docs/guides/training.md lists them."
     group = parser.add_argument_group("settings", about)
     for name, (kind, about) in SETTINGS.items():
         about += (
@@ -56,18 +71,15 @@ def add_settings(parser: ArgumentParser) -> None:
         shown = None if name in CHOICES else "X" if kind is float else "N"
         flag = f"--{name.replace('_', '-')}"
         group.add_argument(flag, metavar=shown, type=kind, choices=CHOICES.get(name), help=about)
-    about = "a norm before each sublayer (default: on)"
+    about = "put an RMS norm before each sublayer, or leave it out (default: put it in)"
     group.add_argument("--norm", action=BooleanOptionalAction, help=about)
 
 
 def add_sizes(parser: ArgumentParser) -> None:
+    about = "score the model with each of these numbers of rows in its prompt, such as 5,50 "
+    about += "(default: several sizes, up to 500)"
     parser.add_argument(
-        "-n",
-        "--rows",
-        metavar="N",
-        type=options.whole_numbers,
-        nargs="+",
-        help="context sizes to score at, such as 5,50 (default: from 1 to 500)",
+        "-n", "--rows", metavar="N", type=options.whole_numbers, nargs="+", help=about
     )
 
 

@@ -1,4 +1,16 @@
-"""Check someone else's implementation, and name its mistake."""
+"""Check your implementation of attention, another layer or a model, and name its mistake.
+
+The command calls your function on generated inputs, and compares its results with refbn's own. The
+exit status is 1 if the check fails.
+
+With --model, the function is your port of a published model, and --set takes these settings:
+returns=hidden_states, logits or both says what the port returns; lengths=7,70 chooses the lengths
+of the batches; stream=float32 declares a residual stream that is wider than --dtype;
+angles=bfloat16 declares rotary angles that are narrower than float32; and allow_inconclusive=True
+passes over a block in which rounding could hide a fault.
+
+Example: refbn check my_kernel.py:attention --dtype float16
+"""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -18,9 +30,11 @@ KINDS = (
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(has_verdict=True)
-    about = "such as my_kernel.py:attention; the file is run, as an import would run it"
+    about = "the function to check, such as my_kernel.py:attention; the file is run, as an "
+    about += "import would run it"
     parser.add_argument("target", metavar="FILE_OR_MODULE:FUNCTION", help=about)
-    about = f"what it computes: {', '.join(KINDS)} (default: attention, or model with --model)"
+    about = f"what the function computes: {', '.join(KINDS)} "
+    about += "(default: attention, or model with --model)"
     parser.add_argument(
         "--kind",
         choices=KINDS,
@@ -29,18 +43,21 @@ def add_arguments(parser: ArgumentParser) -> None:
         help=about,
         type=lambda text: text.replace("_", "-"),
     )
-    about = "for attention, the conventions of a library (default: torch's, with any options)"
+    about = "for attention, the library whose conventions your function follows, such as the "
+    about += "order of the axes (default: torch's conventions, with whichever options the "
+    about += "function takes)"
     parser.add_argument("--preset", choices=("torch", "jax", "onnx", "flash"), help=about)
-    about = "hand it this library's arrays (default: NumPy's, or another's if it refuses those)"
+    about = "call the function with this library's arrays (default: NumPy's, or another "
+    about += "library's if the function refuses those)"
     parser.add_argument("--library", choices=("torch", "jax"), help=about)
-    parser.add_argument(
-        "--device", help="with --library: where, such as cuda or gpu (default: cpu)"
-    )
-    about = "a separate backward function of (*inputs, d_out, **options)"
+    about = "with --library, the device to put the arrays on, such as cuda or gpu (default: cpu)"
+    parser.add_argument("--device", help=about)
+    about = "the backward pass, if it is a separate function; it is called with (*inputs, d_out, "
+    about += "**options), and returns the gradients"
     parser.add_argument(
         "--backward", metavar="FILE_OR_MODULE:FUNCTION", type=options.path, help=about
     )
-    checks.add_settings(parser)
+    checks.add_settings(parser, "returns, lengths, stream, angles and allow_inconclusive")
     options.add_json(parser)
 
 
@@ -51,7 +68,9 @@ def run(arguments: Namespace) -> int:
     if arguments.model is not None and arguments.kind == "attention":
         arguments.kind = "model"
     if (arguments.kind == "model") != (arguments.model is not None):
-        raise InputError("--kind model and --model NAME go together")
+        raise InputError(
+            "--kind model needs --model NAME, and --model does not go with any other --kind"
+        )
     if arguments.model is not None:
         given = [*settings, *(flag for flag in ("preset", "backward") if getattr(arguments, flag))]
         own = "lengths", "returns", "stream", "angles", "allow_inconclusive"
@@ -63,7 +82,9 @@ def run(arguments: Namespace) -> int:
     if arguments.preset:
         settings["preset"] = arguments.preset
     if arguments.kind == "gradient" and not isinstance(settings.get("inputs"), list):
-        raise InputError('give the shapes of the inputs, such as --set "inputs=[(3, 4), (4,)]"')
+        raise InputError(
+            'for --kind gradient, give the shapes of the inputs: --set "inputs=[(3, 4), (4,)]"'
+        )
     check = getattr(oracle, f"check_{arguments.kind.replace('-', '_')}")
 
     def work() -> oracle.Report:

@@ -1,4 +1,10 @@
-"""Measure how alike two tables are, beside two halves of the real one."""
+"""Measure how alike two tables are, such as a real one and a generated one.
+
+The report also compares two halves of the real table, to show how much difference is due to chance
+alone.
+
+Example: refbn compare rows.csv new.csv
+"""
 
 from argparse import ArgumentParser, Namespace
 
@@ -10,8 +16,10 @@ from refbn.report.discovery import describe_resemblance, resemblance_as_json
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.add_input(parser, "data", metavar="REAL", help=options.ABOUT_DATA)
-    options.add_input(parser, "new", metavar="NEW", help="another table, such as a generated one")
+    about = "the real table, such as a CSV file with a header, or - for standard input"
+    options.add_input(parser, "data", metavar="REAL", help=about)
+    about = "the table to compare with it, such as one from `refbn generate`"
+    options.add_input(parser, "new", metavar="NEW", help=about)
     search.add_columns(parser)
     options.add_bins(parser)
     options.add_encoding(parser)

@@ -1,4 +1,10 @@
-"""Save any readable network as .bif or .json."""
+"""Save a network as a .bif or .json file.
+
+The network may be in any format that refbn reads. A graph without probability tables is given
+random ones, which are drawn from the seed.
+
+Example: refbn convert asia asia.bif
+"""
 
 from argparse import ArgumentParser, Namespace
 
@@ -11,7 +17,7 @@ from refbn.randomness import generator
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_network(parser)
-    about = "ends in .bif or .json; add .gz to compress"
+    about = "the file to write, whose name ends in .bif or .json; add .gz to compress it"
     options.add_output(parser, "output", check_name=network_formatter, help=about)
     about = "change the names that pgmpy or pyAgrum would not read, and list each change"
     parser.add_argument("--portable", action="store_true", help=about)

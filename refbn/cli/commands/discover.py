@@ -1,4 +1,10 @@
-"""Find a network for a table that comes with none."""
+"""Find a Bayesian network for a table of rows.
+
+The command searches for a graph with a high BDeu score, fits the graph's probability tables, and
+reports what it found.
+
+Example: refbn discover rows.csv -o network.json
+"""
 
 from argparse import ArgumentParser, Namespace
 
@@ -16,10 +22,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_input(parser, "data", metavar="TABLE", help=options.ABOUT_DATA)
     search.add_search(parser)
     options.add_bins(parser)
-    about = "em (the default) uses every cell; skip searches on the whole rows alone; state "
-    about += "reads a gap as a value"
+    about = "how to treat missing cells: em (the default) uses every cell, by expectation "
+    about += "maximisation; skip searches on the complete rows alone; state reads a missing cell "
+    about += "as one more state"
     parser.add_argument("--missing", choices=USES_EM, help=about)
-    about = "a pseudo-count for every cell of the tables; 0 is the MLE (default: the score's own)"
+    about = "a pseudo-count to add to every count when the probability tables are fitted; 0 "
+    about += "gives the maximum likelihood estimate (default: the prior of the BDeu score)"
     parser.add_argument("--prior", metavar="A", type=float, help=about)
     options.add_encoding(parser)
     options.add_headings(parser)

@@ -1,4 +1,11 @@
-"""Estimate a network's tables with a transformer, and compare them with the MLE."""
+"""Estimate a network's probability tables with a transformer, and compare them with counting.
+
+The transformer's prompt holds rows from --data, or rows that are sampled from the network. The
+report says how far its answers are from the maximum likelihood estimate (MLE) for those rows. The
+exit status is 1 if they are further than the proven bound allows.
+
+Example: refbn emulate sprinkler -n 500
+"""
 
 from argparse import ArgumentParser, Namespace
 
@@ -22,18 +29,21 @@ DEFAULT = _Default("asia")
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(has_verdict=True)
-    options.add_network(parser, default="asia; with --model, its graph, or one found in --data")
+    options.add_network(
+        parser, default="asia; with --model, the model's own graph or one found in --data"
+    )
     parser.set_defaults(network=DEFAULT)
     options.add_prompt(parser, ("-n", "--rows"))
     options.add_construction(parser)
-    about = "the largest error allowed, in total variation (default: 1e-12)"
+    about = "the largest total variation distance from the MLE that the construction's weights "
+    about += "are built to allow (default: 1e-12)"
     parser.add_argument("--epsilon", metavar="E", type=float, default=EPSILON, help=about)
     choice = parser.add_mutually_exclusive_group()
     options.add_model(choice)
     options.add_prior(choice)
     options.add_plain(parser)
     options.add_missing(parser)
-    about = "also save the transformer's network, as .bif or .json"
+    about = "also save the network that the transformer estimated, as .bif or .json"
     options.add_output(parser, check_name=network_formatter, help=about)
     options.add_seed(parser)
     options.add_json(parser)

@@ -1,4 +1,12 @@
-"""Score a trained model beside the MLE and the Bayes limit, or on a real table."""
+"""Score a trained model, on random networks or on your own table.
+
+By default, each test is an episode: a random network, with rows sampled from it. The report gives
+the model's distance from the true probabilities, beside that of counting and the Bayes limit, which
+is the lowest expected error that any predictor can have. With --data, it gives the log-loss on rows
+that the model was not shown.
+
+Example: refbn evaluate chain --rows 5,50 --episodes 100
+"""
 
 import os
 from argparse import ArgumentParser, Namespace
@@ -21,24 +29,27 @@ from refbn.report import evaluation as report
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.add_input(
-        parser, "model", metavar="MODEL", help=f"{', '.join(BUILT_IN)}, or a checkpoint"
-    )
-    about = "for a model that serves every graph: the one to score it on (default: one that is "
-    about += "found in --data)"
+    about = f"a built-in model ({', '.join(BUILT_IN)}), or a file from `refbn train`"
+    options.add_input(parser, "model", metavar="MODEL", help=about)
+    about = "the graph to score the model on, if it works on every graph as any-table does "
+    about += "(default: a graph that is found in --data)"
     options.add_input(parser, "--graph", metavar="NETWORK", help=about)
     training.add_sizes(parser)
-    about = f"for each size (default: {EPISODES:,}); with --data, random splits ({SPLITS})"
+    about = f"how many episodes to score for each number of rows (default: {EPISODES:,}); with "
+    about += f"--data, how many random splits of the table (default: {SPLITS})"
     parser.add_argument("--episodes", metavar="N", type=options.whole_number, help=about)
     choice = parser.add_mutually_exclusive_group()
     about = "score log-loss on held-out rows of this table, instead of on random networks"
     options.add_input(choice, "--data", metavar="TABLE", help=about)
-    about = "also measure how far the model works like the construction"
+    about = "also measure whether the model works as the hand-written construction does: which "
+    about += "rows it attends to, and which variables and blocks its answers depend on"
     choice.add_argument("--probes", action="store_true", help=about)
     prior = parser.add_mutually_exclusive_group()
-    about = "draw the episodes' tables from this prior (default: the model's own)"
+    about = "draw the random networks' tables from this prior (default: the one that the model "
+    about += "was trained on)"
     prior.add_argument("--table-prior", choices=("mixture", "paper"), help=about)
-    prior.add_argument("--dirichlet", metavar="X", type=float, help="or from Dirichlet(X)")
+    about = "draw each row of the random networks' tables from Dirichlet(X)"
+    prior.add_argument("--dirichlet", metavar="X", type=float, help=about)
     options.add_encoding(parser)
     options.add_bins(parser)
     options.add_unknown(parser)
@@ -52,7 +63,10 @@ def run(arguments: Namespace) -> int:
     model, seed, table = open_model(arguments.model), arguments.seed, arguments.data
     rows, prior = training.sizes(arguments), {name: getattr(arguments, name) for name in PRIOR}
     if (table or arguments.probes) and any(value is not None for value in prior.values()):
-        raise InputError("another prior is for episodes, and does not go with --data or --probes")
+        raise InputError(
+            "--table-prior and --dirichlet choose the random networks to score on, so they do "
+            "not go with --data or --probes"
+        )
     count = (SPLITS if table else EPISODES) if arguments.episodes is None else arguments.episodes
     model, data = _matched(model, arguments)
     with progress_line("part") as progress:
@@ -88,7 +102,10 @@ def _matched(model: Learned, arguments: Namespace) -> tuple[Learned, Rows | None
     how, graph, like = inputs.read_options(arguments), arguments.graph, model.trained_graph
     if arguments.data is None:
         if graph is None and like is None:
-            raise InputError(f"{arguments.model} serves every graph; give --data, --graph or both")
+            raise InputError(
+                f"{arguments.model} serves every graph, so it needs one to be scored on; give "
+                "--data, --graph or both"
+            )
         given = None if graph is None else api.load_graph(graph, encoding=how.encoding)
         return model if given is None else model.with_graph(given), None
     if graph is None and like is None:

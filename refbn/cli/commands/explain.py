@@ -1,4 +1,11 @@
-"""Trace one prediction step by step, or write a page on which to explore them all."""
+"""Follow one prediction through the transformer, step by step.
+
+The transformer predicts one variable, the target, from the rows in its prompt and the states of
+earlier variables. With --html, the command also writes a page on which to explore other
+predictions.
+
+Example: refbn explain sprinkler -n 6 --target wet --given sprinkler=no rain=yes
+"""
 
 from argparse import ArgumentParser, Namespace
 
@@ -14,15 +21,22 @@ from refbn.report.explain import as_report
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(has_verdict=True)
-    options.add_network(parser, default="asia; with --model, its graph, or one found in --data")
+    options.add_network(
+        parser, default="asia; with --model, the model's own graph or one found in --data"
+    )
     parser.set_defaults(network=None)
     options.add_prompt(parser, ("-n", "--rows"), n=12)
     about = "the variable to predict (default: one with a small table and several parents)"
     parser.add_argument("--target", metavar="X", help=about)
-    options.add_given(parser, "the query's values (default: the commonest in the rows)")
-    about = "also write one page, which needs no network, with every target and a sharpness slider"
+    about = "the states of the variables to predict from, such as rain=yes (default: the "
+    about += "commonest states in the rows)"
+    options.add_given(parser, about)
+    about = "also write an .html page that works offline, on which you can choose the target and "
+    about += "move a slider for the sharpness"
     options.add_output(parser, "--html", check_name=outputs.check_page, help=about)
-    about = "the score that an agreeing parent adds; with --model, a factor on its last scores"
+    about = "the attention score that a row gets for each parent on which it agrees with the "
+    about += "query (default: high enough to match counting); with --model, a factor that "
+    about += "multiplies the last block's scores"
     parser.add_argument("--sharpness", metavar="C", type=float, help=about)
     options.add_model(parser)
     options.add_construction(parser)

@@ -1,4 +1,10 @@
-"""Estimate a network's tables by counting, or by EM where cells are missing: the MLE."""
+"""Estimate a network's probability tables from data, with no transformer.
+
+The command counts the rows, which gives the maximum likelihood estimate (MLE). With --missing em,
+it uses expectation maximisation (EM), so that rows with missing cells count too.
+
+Example: refbn fit asia --data rows.csv -o fitted.json
+"""
 
 import sys
 from argparse import ArgumentParser, Namespace

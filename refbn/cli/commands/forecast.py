@@ -1,4 +1,11 @@
-"""Forecast quantiles of a price series, beside an LSTM and two simple baselines."""
+"""Train a transformer to forecast a price series, and compare it with simpler methods.
+
+The forecasts are quantiles. They are scored on a later period than the one trained on, beside an
+LSTM and two simple baselines. A candle is one row of the table: one period's closing price, and
+perhaps its open, high, low and volume.
+
+Example: refbn forecast prices.csv --horizons 1,5
+"""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
@@ -21,33 +28,41 @@ PLANTED = 3000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    about = "a date and a close, or whole candles with their volume (default: a planted pattern)"
+    about = "a table with a date and a closing price in each row, and optionally the open, high, "
+    about += "low and volume (default: synthetic prices with a known pattern)"
     options.add_input(parser, "table", metavar="TABLE", nargs="?", help=about)
-    about = "dated headlines for the prices to attend to; with no TABLE and no file, planted ones"
+    about = "a table of dated headlines, which the model reads beside the prices; give --news "
+    about += "with no file and no TABLE for synthetic prices and headlines"
     options.add_input(parser, "--news", metavar="HEADLINES", nargs="?", const=True, help=about)
-    about = "show the attention behind this candle's forecast, as YYYY-MM-DD (default: the next)"
+    about = "show what the model attended to when it forecast the candle of this date, which is "
+    about += "written as YYYY-MM-DD (default: the candle after the last)"
     parser.add_argument("--day", metavar="DATE", help=about)
-    parser.add_argument("--dates", choices=DATE_ORDERS, help="for dates such as 01/02/2024")
+    about = "the order of the parts in a date such as 01/02/2024 (default: whichever the other "
+    about += "dates show)"
+    parser.add_argument("--dates", choices=DATE_ORDERS, help=about)
     options.add_decimal(parser)
     options.add_encoding(parser)
     for flag, about in {
-        "--context": f"candles in a prompt (default: {Options.context}, or {WINDOWED_CONTEXT})",
-        "--window": "let a candle attend only this far back, which makes a long context cheap",
-        "--steps": f"of training, for each network (default: {Options.steps:,})",
-        "--ensemble": f"networks of each kind to average (default: {Options.ensemble})",
+        "--context": f"how many candles a prompt holds (default: {Options.context}, or "
+        f"{WINDOWED_CONTEXT} with --window)",
+        "--window": "let each candle attend only N candles back, which makes a long prompt cheap",
+        "--steps": f"how many steps to train each model for (default: {Options.steps:,})",
+        "--ensemble": f"how many models of each kind to average (default: {Options.ensemble})",
     }.items():
         parser.add_argument(flag, metavar="N", type=options.whole_number, help=about)
-    about = "how many candles ahead, such as 1,5,20 (default: 1)"
+    about = "how many candles ahead to forecast, such as 1,5,20 (default: 1)"
     parser.add_argument("--horizons", metavar="H,H", type=options.whole_numbers, help=about)
-    about = "such as 0.05,0.95; the median is added (default: 0.1,0.9)"
+    about = "the quantiles to forecast, such as 0.05,0.95; the median is always added (default: "
+    about += "0.1,0.9)"
     parser.add_argument("--quantiles", metavar="Q,Q", type=_quantiles, help=about)
     about = "write every dated forecast of the test period, as .csv or .tsv"
     options.add_output(parser, "--predictions", check_name=delimiter_for, help=about)
-    about = "save the transformers, as .npz"
+    about = "save the trained transformers as .npz, to use later with --model"
     options.add_output(parser, check_name=outputs.check_checkpoint, help=about)
     about = "forecast from TABLE with this saved model, and do not train"
     options.add_input(parser, "--model", metavar="FILE", help=about)
-    about = "train the transformer on raw prices, to see it fail"
+    about = "train the transformer on price levels instead of their changes, to show that this "
+    about += "fails"
     parser.add_argument("--raw", action="store_true", help=about)
     options.add_plot(parser)
     options.add_seed(parser)
@@ -57,13 +72,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     table, news, rng = arguments.table, arguments.news, np.random.default_rng(arguments.seed)
     if news is not None and (news is True) != (table is None):
-        raise InputError("give both files, as TABLE --news HEADLINES, or neither")
+        raise InputError(
+            "give both files, as TABLE --news HEADLINES, or give --news alone for synthetic "
+            "prices and headlines"
+        )
     given = {name: value for name in NAMES if (value := getattr(arguments, name)) is not None}
     chosen = choose_options(**given)
     if arguments.output:
         chosen.require_keepable()
     if arguments.model and (not table or chosen != Options() or arguments.output or arguments.day):
-        raise InputError("--model is trained already; it needs a TABLE, and takes no setting")
+        raise InputError(
+            "--model is trained already; it needs a TABLE to forecast from, and takes no "
+            "setting of training, no -o and no --day"
+        )
     if table is None:
         origin = "with a planted pattern"
         candles, headlines = (

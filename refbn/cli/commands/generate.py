@@ -1,4 +1,10 @@
-"""Write new rows with a transformer that has example rows in its prompt."""
+"""Generate new rows with a transformer that has example rows in its prompt.
+
+The example rows come from --data, or are sampled from the network. If you give --data and no
+NETWORK, the command first finds a graph in the table, as `refbn discover` does.
+
+Example: refbn generate --data rows.csv -n 100 -o new.csv
+"""
 
 from argparse import ArgumentParser, Namespace
 from functools import partial
@@ -19,7 +25,7 @@ from refbn.randomness import generator, independent
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    options.add_network(parser, default="that of --model, or one found in --data")
+    options.add_network(parser, default="the graph of --model, or one found in --data")
     parser.set_defaults(network=None)
     options.add_prompt(parser, ("--context",))
     options.add_new_rows(parser)
@@ -28,7 +34,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     choice = parser.add_mutually_exclusive_group()
     options.add_model(choice)
     options.add_prior(choice)
-    options.add_given(parser, "draw every row under this evidence, from the model's tables")
+    about = "draw every row given these states, such as smoke=yes, from the probability tables "
+    about += "that the model estimates"
+    options.add_given(parser, about)
     options.add_plain(parser)
     options.add_missing(parser)
     options.add_seed(parser)
@@ -38,7 +46,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     settings, rng = inputs.em_settings(arguments), generator(arguments.seed)
     if arguments.values and arguments.data is None:
-        raise InputError("--values needs --data, the table whose values it follows")
+        raise InputError(
+            "--values needs --data, because it imitates the numbers and dates of that table"
+        )
     model, examples = prompts.model_and_examples(arguments, rng)
     outputs.check_rows(model.graph)
     given = as_evidence(model.graph, parse_evidence(model.graph, arguments.given))

@@ -1,4 +1,11 @@
-"""Fill in a table's missing cells from a network, and keep all else as it is."""
+"""Fill in a table's missing cells from a network, and leave the other cells as they are.
+
+The missing cells of each row are drawn from their posterior, given the rest of the row. If NETWORK
+is a graph without probability tables, they are first fitted to the table by expectation
+maximisation (EM).
+
+Example: refbn impute asia --data rows.csv -o filled.csv
+"""
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
@@ -25,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_bins(parser)
     about = "give each row its most likely completion, instead of drawing one"
     parser.add_argument("--most-likely", action="store_true", help=about)
-    about = "write the table here instead of standard output"
+    about = "write the filled table to this .csv or .tsv file, instead of standard output"
     options.add_output(parser, check_name=delimiter_for, help=about)
     options.add_seed(parser)
 
@@ -35,7 +42,10 @@ def run(arguments: Namespace) -> int:
     declared = found.graph if isinstance(found, Network) else found
     reading = replace(inputs.read_options(arguments), keeps_empty_rows=True)
     if isinstance(found, Network) and arguments.bins:
-        raise InputError("--bins is for a graph without tables; this network has its states")
+        raise InputError(
+            "--bins is for a graph without tables, and this network already has its states; "
+            "leave out --bins"
+        )
     table = read_table(declared, arguments.data, reading)
     with located(label(arguments.data)):
         require_fillable(table)

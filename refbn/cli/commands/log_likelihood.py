@@ -1,4 +1,9 @@
-"""Give the log-likelihood of a table under a network, with missing cells summed out."""
+"""Compute the log-likelihood of a table under a network.
+
+The logarithms are natural ones. A missing cell is summed over all of its states.
+
+Example: refbn log-likelihood asia --data rows.csv
+"""
 
 from argparse import ArgumentParser, Namespace
 

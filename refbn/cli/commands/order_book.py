@@ -1,4 +1,10 @@
-"""Predict the next move of the mid-price from a snapshot of an order book."""
+"""Train a transformer to predict the next move of an order book's mid-price.
+
+The mid-price lies halfway between the best bid and the best ask. Each prediction is made from one
+snapshot of the book.
+
+Example: refbn order-book --steps 200
+"""
 
 from argparse import ArgumentParser, Namespace
 
@@ -14,11 +20,12 @@ PLANTED = 20_000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    about = "LOBSTER's orderbook file or Tardis's snapshots (default: a planted pattern)"
+    about = "snapshots of an order book, in the format of LOBSTER's orderbook files or of Tardis "
+    about += "(default: synthetic snapshots with a known pattern)"
     options.add_input(parser, "table", metavar="TABLE", nargs="?", help=about)
     options.add_decimal(parser)
     options.add_encoding(parser)
-    about = f"of training (default: {STEPS:,})"
+    about = f"how many steps to train for (default: {STEPS:,})"
     parser.add_argument(
         "--steps", metavar="N", type=options.whole_number, default=STEPS, help=about
     )

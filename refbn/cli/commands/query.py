@@ -1,4 +1,10 @@
-"""Give the exact posterior of some variables, given the states of others or each row of a table."""
+"""Compute the exact probabilities of some variables, given the states of others.
+
+The answer is the posterior under the network's own probability tables, and no transformer is used.
+With --data, the command answers once for each row of a table.
+
+Example: refbn query asia lung --given smoke=yes dysp=yes
+"""
 
 import itertools
 from argparse import ArgumentParser, Namespace
@@ -25,13 +31,14 @@ from refbn.report.text import columns
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_network(parser)
-    about = "a variable; for several, their joint posterior"
+    about = "the variable to ask about; name several to get their joint posterior"
     parser.add_argument("targets", metavar="TARGET", nargs="+", help=about)
-    options.add_given(parser, "the evidence")
+    options.add_given(parser, "the states that were observed, such as smoke=yes")
     options.add_do(parser)
-    about = "write this table again, with each row's posterior given its other cells"
+    about = "answer for each row of this table, given the row's other cells, and write the table "
+    about += "with the probabilities as new columns"
     options.add_table(parser, about, required=False)
-    about = "with --data, write the table here instead of standard output"
+    about = "with --data, write the table to this .csv or .tsv file, instead of standard output"
     options.add_output(parser, check_name=delimiter_for, help=about)
     options.add_json(parser)
 

@@ -1,4 +1,9 @@
-"""Draw rows from a network, as CSV with state names."""
+"""Draw random rows from a network's own probability tables, and write them as CSV.
+
+Each cell holds the name of a state. No transformer is used; `refbn generate` draws rows with one.
+
+Example: refbn sample asia -n 1000 -o rows.csv
+"""
 
 from argparse import ArgumentParser, Namespace
 
@@ -17,7 +22,7 @@ from refbn.randomness import generator
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_network(parser)
     options.add_new_rows(parser)
-    options.add_given(parser, "draw every row under this evidence, exactly")
+    options.add_given(parser, "draw from the exact posterior given these states, such as smoke=yes")
     options.add_do(parser)
     options.add_hide(parser)
     options.add_seed(parser)

@@ -1,4 +1,10 @@
-"""Run a classic claim about attention, and see whether it holds. With no name, list them."""
+"""Run an experiment that tests a well-known claim about attention.
+
+The exit status is 1 if the claim does not hold. With no NAME, the command lists the studies and
+their claims.
+
+Example: refbn study from-construction
+"""
 
 from argparse import ArgumentParser, Namespace
 
@@ -12,7 +18,8 @@ from refbn.studies import STUDIES, study
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(has_verdict=True)
-    parser.add_argument("name", metavar="NAME", nargs="?", help=", ".join(STUDIES))
+    about = f"the study to run: {', '.join(STUDIES)}"
+    parser.add_argument("name", metavar="NAME", nargs="?", help=about)
     options.add_plot(parser)
     options.add_seed(parser)
     options.add_json(parser)

@@ -1,4 +1,11 @@
-"""Train and score a model for each combination of some settings, and write a flat table."""
+"""Train and score a model for each combination of some settings.
+
+Each combination is a trial, and the trials' scores are written as one table. Finished trials are
+kept, so if you stop the command, repeating it goes on from there. The settings and their defaults
+are those of `refbn train`.
+
+Example: refbn sweep chain --grid width=16,32 seed=0,1 --steps 500 -o sweep.csv
+"""
 
 import importlib
 import multiprocessing
@@ -26,30 +33,35 @@ SWITCH = {"true": True, "on": True, "false": False, "off": False}
 
 def add_arguments(parser: ArgumentParser) -> None:
     training.add_graph(parser)
-    about = "the settings to vary, such as width=16,32 seed=0,1,2"
+    about = "the settings to vary and their values, such as width=16,32 seed=0,1,2"
     parser.add_argument(
         "--grid", metavar="NAME=A,B", nargs="+", action="extend", required=True, help=about
     )
-    about = "the table, as .csv or .tsv; it is written again after each trial"
+    about = "the .csv or .tsv file for the scores; it is written again after each trial"
     options.add_output(parser, check_name=delimiter_for, required=True, help=about)
-    about = "where finished trials are kept, to go on from (default: FILE.trials)"
+    about = "the folder in which finished trials are kept (default: the name of the output file, "
+    about += "followed by .trials)"
     parser.add_argument("--folder", type=options.path, help=about)
     training.add_sizes(parser)
-    about = f"for each size (default: {EPISODES:,})"
+    about = "how many episodes to score each model on, for each number of rows (default: "
+    about += f"{EPISODES:,})"
     parser.add_argument(
         "--episodes", metavar="N", type=options.whole_number, default=EPISODES, help=about
     )
     choice = parser.add_mutually_exclusive_group()
-    about = "run this many trials at once, in processes (default: 1)"
+    about = "run this many trials at once, each in its own process (default: 1)"
     choice.add_argument("--workers", metavar="N", type=options.whole_number, default=1, help=about)
-    choice.add_argument("--dask", metavar="ADDRESS", help="run them on this Dask scheduler")
+    about = "run the trials on the Dask cluster whose scheduler has this address"
+    choice.add_argument("--dask", metavar="ADDRESS", help=about)
     training.add_settings(parser)
 
 
 def run(arguments: Namespace) -> int:
     grid, fixed, path = _grid(arguments.grid), training.given(arguments), arguments.output
     if twice := [name for name in grid if name in fixed]:
-        raise InputError(f"{twice[0]} is both in the grid and a flag of its own")
+        raise InputError(
+            f"{twice[0]} is both in the grid and given as a flag of its own; keep one of the two"
+        )
     require_count("--workers", arguments.workers, least=1, most=1024)
     is_file = path != "-" and not is_stream(path)
     folder = arguments.folder or (f"{path}.trials" if is_file else None)

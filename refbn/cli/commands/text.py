@@ -1,4 +1,10 @@
-"""Run a published model on refbn's layers: complete, summarise, entail, answer or embed."""
+"""Run a published language model, such as GPT-2 or BART, on refbn's own layers.
+
+The model is downloaded from the Hugging Face hub, unless --model names a folder. This needs the
+extra packages of `pip install ".[pretrained]"`. `refbn text TASK --help` explains each task.
+
+Example: refbn text complete "The capital of France is"
+"""
 
 import os
 import sys
@@ -20,7 +26,7 @@ TASKS = {
     "complete": ("Continue a text.", "distilbert/distilgpt2", ["TEXT"]),
     "summarise": ("Summarise a text.", "facebook/bart-large-cnn", ["TEXT"]),
     "entail": (
-        "Say whether one text implies another.",
+        "Say whether one text, the premise, implies another, the hypothesis.",
         "facebook/bart-large-mnli",
         ["PREMISE", "HYPOTHESIS"],
     ),
@@ -29,15 +35,35 @@ TASKS = {
         "distilbert/distilbert-base-cased-distilled-squad",
         ["QUESTION", "CONTEXT"],
     ),
-    "embed": ("Give each text a vector.", "sentence-transformers/all-MiniLM-L6-v2", ["TEXT"]),
-    "attention": ("Show where a block's heads attend.", "distilbert/distilgpt2", ["TEXT"]),
+    "embed": (
+        "Turn each text into a vector, so that texts can be compared.",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        ["TEXT"],
+    ),
+    "attention": (
+        "Show which tokens the heads of one block attend to.",
+        "distilbert/distilgpt2",
+        ["TEXT"],
+    ),
+}
+# task: (what its texts are, the arguments of an example)
+USAGE = {
+    "complete": ("the text to continue", '"The capital of France is" --max-new-tokens 10'),
+    "summarise": ("the text to summarise", "--input article.txt"),
+    "entail": ("the PREMISE and then the HYPOTHESIS, each", '"A dog runs." "An animal moves."'),
+    "answer": (
+        "the QUESTION and then the CONTEXT that holds its answer, each",
+        '"Who sang?" "Ada sang and Bob danced."',
+    ),
+    "embed": ("one or more texts, each", '"A dog runs." "A cat sleeps." -o vectors.csv'),
+    "attention": ("the text to run the model on", '"The cat sat on the mat" --block 1 --head 0'),
 }
 WRITING: dict[str, tuple[Callable[[str], Any], str]] = {
     "max_new_tokens": (options.whole_number, "write at most this many tokens"),
-    "num_beams": (options.whole_number, "search with this many beams; 1 is greedy"),
-    "temperature": (float, "sample, at this temperature"),
-    "top_k": (options.whole_number, "sample from this many tokens; 0 is all"),
-    "top_p": (float, "sample from the fewest tokens with this much probability"),
+    "num_beams": (options.whole_number, "keep this many candidates in a beam search; 1 is greedy"),
+    "temperature": (float, "sample each token at this temperature; a higher one is more random"),
+    "top_k": (options.whole_number, "sample from the N likeliest tokens; 0 means all"),
+    "top_p": (float, "sample from the likeliest tokens whose probabilities add up to X"),
 }
 Result = tuple[Any, str]  # as JSON, and as text
 
@@ -45,17 +71,29 @@ Result = tuple[Any, str]  # as JSON, and as text
 def add_arguments(parser: ArgumentParser) -> None:
     tasks = parser.add_subparsers(metavar="TASK", dest="task", required=True)
     for name, (about, model, texts) in TASKS.items():
-        task = tasks.add_parser(name, help=about, description=about, allow_abbrev=False)
+        about_texts, example = USAGE[name]
+        task = tasks.add_parser(
+            name,
+            help=about,
+            description=f"{about}\n\nExample: refbn text {name} {example}",
+            formatter_class=parser.formatter_class,
+            allow_abbrev=False,
+        )
         task.set_defaults(inputs=[], outputs={})
-        task.add_argument("texts", metavar="TEXT", nargs="*", help=" and ".join(texts))
-        which = "a text on each line" if name == "embed" else texts[0 if name == "entail" else -1]
-        about = f"read {which} from this file, or - for standard input"
+        task.add_argument("texts", metavar="TEXT", nargs="*", help=f"{about_texts} in quotes")
+        which = (
+            "the texts, one on each line,"
+            if name == "embed"
+            else texts[0 if name == "entail" else -1]
+        )
+        about = f"read {which} from this file; give - for standard input"
         options.add_input(task, "--input", metavar="FILE", help=about)
         options.add_encoding(task)
-        about = f"a name on the Hugging Face hub, or a folder (default: {model})"
+        about = "the model to run: a name on the Hugging Face hub, or a folder (default: "
+        about += f"{model})"
         task.add_argument("--model", metavar="NAME", type=options.path, default=model, help=about)
         options.add_revision(task)
-        about = "to compute in (default: float32)"
+        about = "the dtype to compute in (default: float32)"
         task.add_argument("--dtype", choices=("float32", "float64"), default="float32", help=about)
         options.add_json(task)
         if name in ("complete", "summarise"):
@@ -71,15 +109,19 @@ def _add_writing(parser: ArgumentParser) -> None:
     for name, (kind, about) in WRITING.items():
         flag, shown = f"--{name.replace('_', '-')}", "X" if kind is float else "N"
         parser.add_argument(flag, metavar=shown, type=kind, help=f"{about} (default: the model's)")
-    checks.add_set(parser, "any other generation setting, such as repetition_penalty=1.2")
+    checks.add_set(parser, "give any other generation setting, such as repetition_penalty=1.2")
     options.add_seed(parser)
 
 
 def _add_attention(parser: ArgumentParser) -> None:
     number = options.whole_number
-    parser.add_argument("--block", metavar="N", type=number, default=0, help="from 0 (default: 0)")
-    parser.add_argument("--head", metavar="N", type=number, help="from 0 (default: all)")
-    about = "in a model with both stacks (default: the first that it has)"
+    about = "the block to show, counting from 0 (default: 0)"
+    parser.add_argument("--block", metavar="N", type=number, default=0, help=about)
+    about = "the head to show, counting from 0 (default: all the heads)"
+    parser.add_argument("--head", metavar="N", type=number, help=about)
+    about = "which attention to show, in a model with both an encoder and a decoder; cross is "
+    about += "the decoder's attention to the encoder (default: the first of these that the model "
+    about += "has)"
     parser.add_argument("--kind", choices=("encoder", "decoder", "cross"), help=about)
     options.add_plot(parser)
 

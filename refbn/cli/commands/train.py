@@ -1,6 +1,14 @@
-"""Train a transformer to estimate any network on a graph from the rows in its prompt.
+"""Train a transformer to estimate a graph's probabilities from the rows in its prompt.
 
-With any-table in place of a graph, train the model that serves every graph.
+Training uses episodes. Each is a random network on GRAPH, with rows sampled from it, so the model
+learns to work on any network with that graph. The defaults shown here are for the graphs chain,
+tree and general. Some change under the mixture prior, for a graph with over 256 possible rows, and
+with --edge-probability below 1.
+
+Give any-table in place of GRAPH to train the model that works on every graph. That model takes
+fewer settings, and has defaults of its own.
+
+Example: refbn train "[A][B|A][C|A:B]" -o mine.npz
 """
 
 import time
@@ -12,23 +20,29 @@ from refbn.cli.arguments import options, outputs, training
 from refbn.cli.terminal import print_json, progress_line
 from refbn.emulation.construction import construct
 from refbn.errors import InputError
+from refbn.learning.any_table.model import Settings
 from refbn.learning.kinds import TRAINERS
 from refbn.learning.training import train
 from refbn.report.text import paragraph
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    training.add_graph(parser)
-    about = "the checkpoint, .npz; it is saved as training goes"
+    own = (f"--{name.replace('_', '-')} {value}" for name, value in asdict(Settings()).items())
+    also = f"; or any-table, whose only settings and their defaults are {', '.join(own)}"
+    training.add_graph(parser, also)
+    about = "the .npz file for the model; it is saved every few seconds while training goes on"
     options.add_output(parser, check_name=outputs.check_checkpoint, required=True, help=about)
     parser.set_defaults(resumes=True)
-    about = "go on with the run in FILE, with its settings, as repeating a stopped command does; "
-    about += "more --steps extend a finished one"
+    about = "go on with the run in the output file, with the settings that are saved there; give "
+    about += "a larger --steps to extend a finished run"
     parser.add_argument("--resume", action="store_true", help=about)
     choice = parser.add_mutually_exclusive_group()
-    about = "begin from this model's weights and settings"
+    about = "begin from the weights and settings of this model, which is a built-in name or a "
+    about += "file"
     options.add_input(choice, "--start", metavar="MODEL", help=about)
-    about = "begin from the construction for add-one counting, at this sharpness, such as 2"
+    about = "begin from the hand-written weights that count with add-one smoothing; C, such as "
+    about += "2, is the attention score that they give a row for each parent that agrees with the "
+    about += "query"
     choice.add_argument("--start-sharpness", metavar="C", type=float, help=about)
     options.add_json(parser)
     training.add_settings(parser)

@@ -1,4 +1,11 @@
-"""Train an encoder-decoder on two line-aligned files, score it with BLEU, or translate with it."""
+"""Train an encoder-decoder to translate sentences, or translate with a saved one.
+
+Each line of TARGET must be the translation of the same line of SOURCE. The model is scored with
+BLEU, unless you give it --input to translate. With no files, a smaller model with other defaults is
+trained on a made-up language.
+
+Example: refbn translate english.txt german.txt -o translator.npz
+"""
 
 import itertools
 from argparse import ArgumentParser, Namespace
@@ -31,19 +38,20 @@ from refbn.markup import printable
 PLANTED, PLANTED_SETTINGS = 3000, Settings(vocabulary=200, width=48, blocks=2, epochs=12, batch=500)
 EXAMPLES = 3
 SETTINGS = {
-    "vocabulary": "byte-pair pieces, for both languages",
-    "width": "of the residual stream",
-    "blocks": "in the encoder, and in the decoder",
-    "epochs": "passes over the pairs",
-    "batch": "pieces in a step",
-    "seed": "random seed",
+    "vocabulary": "how many tokens (byte-pair pieces) the two languages share",
+    "width": "the width of the residual stream",
+    "blocks": "the number of blocks in the encoder, and also in the decoder",
+    "epochs": "how many times training goes through the sentence pairs",
+    "batch": "how many tokens of each language a training step takes",
+    "seed": "the seed of the random numbers",
 }
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    about = "sentences to train on, one on each line (default: a made-up language)"
+    about = "a file of sentences to train on, one on each line (default: a made-up language)"
     options.add_input(parser, "source", metavar="SOURCE", nargs="?", help=about)
-    options.add_input(parser, "target", metavar="TARGET", nargs="?", help="their translations")
+    about = "a file with the translation of each line of SOURCE"
+    options.add_input(parser, "target", metavar="TARGET", nargs="?", help=about)
     options.add_encoding(parser)
     about = "save the trained model here, as .npz"
     options.add_output(parser, check_name=outputs.check_checkpoint, help=about)
@@ -51,13 +59,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         parser, "--model", metavar="FILE", help="use this saved model, and do not train"
     )
     choice = parser.add_mutually_exclusive_group()
-    about = f"report BLEU on these (default: on up to {HELD_OUT} pairs left out of training)"
+    about = f"report BLEU on this pair of files (default: on up to {HELD_OUT} pairs of sentences "
+    about += "that are left out of training)"
     options.add_input(choice, "--test", metavar=("SOURCE", "TARGET"), nargs=2, help=about)
     about = "print the translation of each line of this file, or of - for standard input"
     options.add_input(choice, "--input", metavar="FILE", help=about)
-    parser.add_argument(
-        "--beam", metavar="N", type=options.whole_number, default=4, help="(default: 4)"
-    )
+    about = "how many candidate translations the beam search keeps; 1 is greedy (default: 4)"
+    parser.add_argument("--beam", metavar="N", type=options.whole_number, default=4, help=about)
     options.add_json(parser)
     group = parser.add_argument_group("settings")
     for name, about in SETTINGS.items():

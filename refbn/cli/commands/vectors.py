@@ -1,4 +1,16 @@
-"""Write test vectors for attention or a published model, or judge the answers to them."""
+"""Write test cases as files for code in another language, or judge its answers to them.
+
+The cases are for attention, or with --model for a published model. Write them into FOLDER, run your
+program on them, and then give its results to --judge. The exit status is 1 if they are wrong.
+
+With --model, --set takes these settings: takes=valid,positions,prefill lists what the port takes
+besides the token ids; returns=hidden_states, logits or both says what the port returns;
+lengths=7,70 chooses the lengths of the batches; stream=float32 declares a residual stream that is
+wider than --dtype; angles=bfloat16 declares rotary angles that are narrower than float32; and
+allow_inconclusive=True passes over a block in which rounding could hide a fault.
+
+Example: refbn vectors my_vectors --cases 20
+"""
 
 from argparse import ArgumentParser, Namespace
 
@@ -9,12 +21,12 @@ from refbn.errors import InputError
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(has_verdict=True)
-    parser.add_argument(
-        "folder", metavar="FOLDER", type=options.path, help="where the vectors go, or are"
-    )
-    about = "judge the arrays in RESULTS/<case>/ instead of writing"
+    about = "a new or empty folder to write the test cases into; with --judge, the folder that "
+    about += "holds them"
+    parser.add_argument("folder", metavar="FOLDER", type=options.path, help=about)
+    about = "write nothing, and judge the arrays that your program saved in RESULTS/<case>/"
     parser.add_argument("--judge", metavar="RESULTS", type=options.path, help=about)
-    checks.add_settings(parser)
+    checks.add_settings(parser, "takes, returns, lengths, stream, angles and allow_inconclusive")
     options.add_json(parser)
 
 
@@ -29,7 +41,10 @@ def run(arguments: Namespace) -> int:
         tell(f"wrote the vectors; {arguments.folder}/manifest.json lists them")
         return 0
     if settings.keys() - {"seed"}:
-        raise InputError("--judge takes its settings from the manifest, so give none")
+        raise InputError(
+            "--judge takes its settings from the manifest that was written with the vectors; "
+            "leave out --dtype, --cases and --set"
+        )
     return checks.conclude(
         lambda: oracle.judge_vectors(arguments.folder, arguments.judge, model=model), arguments.json
     )

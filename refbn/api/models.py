@@ -98,8 +98,8 @@ def generate(
     matched, rows = prompt_for(model, rows)
     if matched.graph != model.graph:
         notify(
-            "the new rows are indices of the table's states, sorted, and not of the model's; "
-            "match_table gives a model whose graph has those names"
+            "the new rows are indices of the table's states, sorted, which differ from the "
+            "model's states; to name them, use the graph of the model that match_table returns"
         )
     evidence = as_evidence(matched.graph, given)
     design = matched.design.prepare(rows, rng, steps=steps, start=start, tolerance=tolerance)

@@ -96,7 +96,9 @@ def after_doing(network: Network, do: Given, given: Given) -> tuple[Network, dic
     graph = require_type(network, Network).graph
     done, evidence = as_evidence(graph, do, "do"), as_evidence(graph, given)
     if both := [name for name in done if evidence.get(name, done[name]) != done[name]]:
-        raise InputError(f"{both[0]!r} is set to one state, and given as another")
+        raise InputError(
+            f"do sets {both[0]!r} to one state, and the evidence gives it another; keep one"
+        )
     return inference.intervene(network, done), evidence
 
 
@@ -121,7 +123,10 @@ def read_for_query(
     if absent := [name for name in graph.names if name not in table.columns and name not in said]:
         notify(f"the table has no column for {listing(absent)}, so each row leaves them unknown")
     if replaced := [name for name in fixed if name in table.columns]:
-        notify(f"the table's own cells of {listing(replaced)} give way to the state for all rows")
+        notify(
+            f"the table's own cells of {listing(replaced)} are not used, because the evidence or "
+            "the intervention fixes one state for all the rows"
+        )
     return table
 
 
@@ -134,7 +139,10 @@ def query_rows(
     place: Place,
 ) -> Table:
     if both := [name for name in targets if name in fixed]:
-        raise InputError(f"the target {both[0]!r} cannot also have one state for all the rows")
+        raise InputError(
+            f"the target {both[0]!r} cannot also have one state for all the rows; take it out of "
+            "the evidence and the intervention"
+        )
     rows = rows.copy()
     rows[:, [network.graph.column(name) for name in fixed]] = list(fixed.values())
     return inference.posteriors(network, targets, rows, progress, place)

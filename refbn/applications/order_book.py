@@ -95,7 +95,10 @@ def _columns(sheet: Sheet) -> dict[str, int]:
         if (n_cells := width(sheet.top[0].cells)) == 6:
             raise InputError("this is LOBSTER's message file; give the orderbook file beside it")
         if n_cells % 4:
-            raise InputError(f"line {sheet.top[0].line}: {n_cells} cells, but a level has 4")
+            raise InputError(
+                f"line {sheet.top[0].line}: {n_cells} cells, but a level has 4 (ask price, ask "
+                "size, bid price and bid size), so a row needs a multiple of 4"
+            )
         header = [name for level in levels for name in level][:n_cells]
     if not set(levels[0]) <= set(header):
         raise InputError(f"expected {EXPECTED}")

@@ -216,7 +216,10 @@ def _needs_random_start(graph: Graph, rows: Rows) -> bool:
     """
     latent, idle = _never_shown(graph, rows)
     if idle:
-        notify(f"no row shows {listing(idle)} or anything below, so the rows say nothing of them")
+        notify(
+            f"no row shows {listing(idle)} or any descendant, so EM can learn nothing about those "
+            "variables"
+        )
     if latent:
         notify(
             f"no row shows {listing(latent)}, so EM starts from random tables. Which state gets "

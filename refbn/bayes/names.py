@@ -64,7 +64,10 @@ def checked_ranges(ranges: Any, states: Mapping[str, Sequence[str]]) -> ByName[t
     checked = {}
     for name, ends in ranges.items():
         if (bins := bins_among(states.get(name, ()))) is None:
-            raise InputError(f"{excerpt(name)} has a range, but is no variable with bins")
+            raise InputError(
+                f"{excerpt(name)} has a range, but only a variable whose states are bins can have "
+                "one"
+            )
         texts = list(map(str, ends)) if _is_ordered(ends) else []
         numbers = [read_end(text, bins.has_dates) for text in texts]
         if not (len(numbers) == 2 and -np.inf < numbers[0] <= numbers[1] < np.inf):

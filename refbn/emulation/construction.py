@@ -78,7 +78,10 @@ class Construction(Model):
         Only `kind="any-graph"` can do so, since it reads the parents from its prompt.
         """
         if not self.weights.reads_parents:
-            raise InputError('these weights hold their graph; construct with kind="any-graph"')
+            raise InputError(
+                "these weights hold their graph, so it cannot be changed; construct with "
+                'kind="any-graph" for weights that read the graph from the prompt'
+            )
         if list(require_type(graph, Graph).states.items()) != list(self.graph.states.items()):
             raise InputError("the graph must have the same variables and states, in the same order")
         return replace(self, graph=graph)

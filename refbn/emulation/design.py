@@ -77,7 +77,10 @@ class Design(ABC):
         """The design for one run on these rows. A kind with settings of its own takes them here."""
         for name, value in settings.items():
             if value is not None:
-                raise InputError(f"this model has no loops, so it takes no {name}")
+                raise InputError(
+                    f"this model has no loops, so it takes no {name}; that is a setting of the EM "
+                    "construction"
+                )
         if self.proof is not None:
             self.proof.require_covered(rows)
         return self

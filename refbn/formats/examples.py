@@ -66,7 +66,7 @@ def network_with_tables(
     if isinstance(found, Network):
         return found
     binary = "" if like else "it is binary and "
-    notify(f"this graph has no tables, so {binary}they are drawn from the seed")
+    notify(f"this graph has no tables, so {binary}its tables are drawn from the seed")
     return random_network(_with_states(found, like) if like else binary_graph(found), rng=rng)
 
 

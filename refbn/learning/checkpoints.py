@@ -23,7 +23,7 @@ KIND = "refbn model"
 def save(model: TrainedModel, path: Path) -> None:
     if architecture(model.weights) != architecture(initial_weights(model.graph, model.settings)):
         raise InputError(
-            "these weights were edited beyond their numbers, so the model's settings do not "
+            "an edit changed the architecture of these weights, so the model's settings do not "
             "describe them; save them with refbn.training.save"
         )
     with np.errstate(over="ignore"):  # save refuses what is too large for float32

@@ -131,7 +131,10 @@ def _scored(
     """(the graph, the task, what answers a batch of episodes)"""
     if isinstance(model, Model):
         if graph not in (None, model.graph):
-            raise InputError("this model has another graph; graph= is for a function")
+            raise InputError(
+                "this model has another graph; leave out graph=, which is only for scoring a "
+                "function"
+            )
         if isinstance(model.design, Counting):  # then a whole batch is one forward pass
             return model.graph, task_of(model), partial(predictions, model)
         predict = model.predict
@@ -161,7 +164,11 @@ def _asked_one_by_one(predict: Predictor, graph: Graph, batch: Episodes) -> Arra
 def require_scorable(graph: Graph, settings: Settings, sizes: Sequence[int]) -> None:
     most_parents = max(map(len, graph.parents.values()))
     if settings.edge_probability < 1 and most_parents > MAX_UNCERTAIN_PARENTS:
-        raise InputError(f"exact averaging takes at most {MAX_UNCERTAIN_PARENTS} possible parents")
+        raise InputError(
+            "the Bayes limit for an unknown graph needs exact averaging over parent sets, which "
+            f"takes at most {MAX_UNCERTAIN_PARENTS} possible parents of a variable; this graph has "
+            f"{most_parents}"
+        )
     if settings.table_prior == "mixture" and max(graph.sizes) > MAX_MIXED_STATES:
         raise InputError(
             f"the mixture's limit takes at most {MAX_MIXED_STATES} states in a variable; give "
@@ -172,7 +179,10 @@ def require_scorable(graph: Graph, settings: Settings, sizes: Sequence[int]) -> 
 
 def _require_few_rows(graph: Graph, n_rows: int) -> None:
     if most_tokens(graph, graph.order[-1], n_rows) > MAX_TOKENS or n_rows > 10**9:
-        raise InputError(f"{n_rows:,} rows are too many; the limit is {MAX_TOKENS:,} distinct ones")
+        raise InputError(
+            f"{n_rows:,} rows are too many to score; the limit is {MAX_TOKENS:,} distinct ones in "
+            "a prompt, so ask for fewer rows"
+        )
 
 
 def task_of(model: Model) -> Settings:

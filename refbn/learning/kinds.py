@@ -65,7 +65,10 @@ def load_model(source: Path, *, graph: Graph | None = None) -> Any:
     """
     model = open_model(source)
     if graph is None and model.trained_graph is None:
-        raise InputError(f"{source} serves any graph, so say which, as graph=")
+        raise InputError(
+            f"{source} serves any graph, so say which one to use it on, as in load_model(..., "
+            "graph=network.graph)"
+        )
     return model if graph is None else model.with_graph(graph)
 
 
@@ -92,7 +95,10 @@ def save_model(model: Learned, path: Path) -> None:
         path: The file to write, which `load_model` reads.
     """
     if (kind := _kind_of(model)) is None:
-        raise InputError("only a trained model can be saved; construct builds the others at once")
+        raise InputError(
+            "only a trained model can be saved; call construct to build a construction again, or "
+            "export_model to write its weights"
+        )
     kind.save(model, path)
 
 

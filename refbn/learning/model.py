@@ -217,7 +217,10 @@ def match_table(
     options = ReadOptions(encoding, rename, header=header, unknown=unknown)
     if not isinstance(require_type(model, Model), Learned):
         if network is not None or states_from_data:
-            raise InputError("only a trained model takes other states; construct one for them")
+            raise InputError(
+                "only a trained model takes other states; for a construction, call construct on a "
+                "graph that has those states"
+            )
         return model, read_rows(model.graph, data, options)
     examples = read_examples(network, data, states_from_data, options, model.graph)
     matched, examples = match_examples(cast(Learned, model), examples)

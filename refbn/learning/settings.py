@@ -97,7 +97,10 @@ class Settings:
         if self.dirichlet is not None:
             object.__setattr__(self, "table_prior", "dirichlet")
         elif self.table_prior == "dirichlet":
-            raise InputError("that table_prior needs its concentration, as dirichlet")
+            raise InputError(
+                "the table prior 'dirichlet' needs its concentration; give the setting dirichlet "
+                "a number, such as 0.5"
+            )
         if self.min_rows > self.max_rows:
             raise InputError(f"min_rows is {self.min_rows:,}, above max_rows, {self.max_rows:,}")
         if self.width % self.heads:

@@ -227,5 +227,8 @@ def _load(plan: Plan, folder: Path) -> Trial:
         except (KeyError, TypeError, ValueError):
             stored = None
         if stored != plan:
-            raise InputError("this is not the trial that its name stands for; move or delete it")
+            raise InputError(
+                "this is not the trial that the sweep expects under this name, because its graph, "
+                "settings or scoring differ; move or delete it"
+            )
     return Trial(model, scores, settings=plan.settings, seconds=seconds, file=path)

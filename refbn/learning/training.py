@@ -72,7 +72,8 @@ def train(
     if kind is not None:
         if not isinstance(kind, str) or kind not in TRAINERS or start is not None:
             raise InputError(
-                f"kind must be {listing(TRAINERS)} or None, and the former takes no start"
+                f"kind must be {listing(TRAINERS)} or None, and {listing(TRAINERS)} takes no "
+                "start, because it cannot begin from other weights"
             )
         return TRAINERS[kind](graph, checkpoint, resume, progress, **given)
     if resume and checkpoint is not None:
@@ -109,8 +110,9 @@ def _to_resume(graph: Graph, checkpoint: Path, given: dict[str, Any]) -> tuple[T
         return _beginning(graph, model, given | {"steps": settings.steps - done}), False
     if (model.graph, own.stored()) != (graph, settings.stored()):
         raise InputError(
-            f"{checkpoint} is finished, and has another graph or other settings; more than its "
-            f"{done:,} steps would extend it"
+            f"{checkpoint} is finished, and has another graph or other settings; train into "
+            f"another file, or keep its graph and ask for more than its {done:,} steps to extend "
+            "it"
         )
     if len(model.losses) < own.steps:
         notify(f"{checkpoint} is only trained to step {len(model.losses):,}, and cannot go on")

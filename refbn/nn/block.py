@@ -119,4 +119,7 @@ def pre_and_post_norms(p: Block) -> tuple[Norms, Norms]:
 
 def require_addable(x: Array, update: Array) -> None:
     if update.shape != x.shape:
-        raise InputError(f"a sublayer turned shape {x.shape} into {update.shape}; they must add")
+        raise InputError(
+            f"a sublayer turned shape {x.shape} into {update.shape}; it must keep the shape, "
+            "because its result is added to its input"
+        )

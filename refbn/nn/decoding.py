@@ -216,5 +216,8 @@ def _as_ends(end: End) -> Array:
 
 def _adjusted(adjust: Adjust | None, written: Tokens, scores: Array) -> Array:
     if adjust is not None and np.isneginf(scores := adjust(written, scores)).all():
-        raise InputError(f"after {written.shape[1]} new tokens, every next one is forbidden")
+        raise InputError(
+            f"after {written.shape[1]} new tokens, every next one is forbidden; relax the rules "
+            "that forbid tokens"
+        )
     return scores

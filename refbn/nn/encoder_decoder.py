@@ -59,5 +59,8 @@ def hide_padding(valid: Mask | None, keys: Array | None) -> Mask | None:
     if valid is None:
         return None
     if keys is None:
-        raise InputError("a padding mask was given for a sequence that was not")
+        raise InputError(
+            "a padding mask was given without the sequence that it masks; pass the sequence too, "
+            "or leave out the mask"
+        )
     return padding_mask(as_mask(valid, keys.shape[:-1]))

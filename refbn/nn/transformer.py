@@ -91,7 +91,10 @@ def final_states(
     """All but the read-out.  tokens (..., T) -> (..., T, D)"""
     if p.decoder is None:
         if source is not None or source_valid is not None:
-            raise InputError("an encoder alone takes its tokens, and no source")
+            raise InputError(
+                "this Transformer is an encoder alone, so it takes no source; pass its input as "
+                "tokens"
+            )
         y, back = encode(p, tokens, valid, drop, gradients, recorder, segments, positions)
         assert y is not None
         return y, back
@@ -186,7 +189,10 @@ def decode(
 
 def require_decoder(p: Transformer) -> Stack:
     if p.decoder is None:
-        raise InputError("this Transformer is an encoder alone, which cannot write")
+        raise InputError(
+            "this Transformer is an encoder alone, which cannot write new tokens; that needs a "
+            "decoder"
+        )
     return p.decoder
 
 

@@ -211,7 +211,10 @@ def positions_of(tokens: ArrayLike, positions: ArrayLike | None) -> Array:
 def read_out(p: Transformer, y: Array) -> Output[tuple[Shares, Array]]:
     """logits = softcap(output(before_output(y))).  (..., D) -> (..., vocabulary)"""
     if p.output and p.output_bias is not None:
-        raise InputError("output_bias is for a tied output; this one has its own bias")
+        raise InputError(
+            "output_bias is for a tied output, which reuses the embedding; this Transformer has "
+            "an output layer of its own, so put the bias there"
+        )
     y, back_dense = dense(p.before_output, y) if p.before_output else normalise(None, y)
     logits, back_output = linear(p.output or Linear(p.embedding.T, p.output_bias), y)
     logits, back_cap = (

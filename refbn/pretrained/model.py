@@ -191,10 +191,12 @@ class LanguageModel:
             )
         if not self.has_both_stacks:
             if decoder_ids is not None:
-                raise InputError(f"{self.family} has one stack, and takes no decoder_ids")
+                raise InputError(
+                    f"{self.family} is not an encoder-decoder, so it takes no decoder_ids"
+                )
             return final_states(p, tokens, valid=mask, positions=positions, **how)[0]
         if positions is not None:
-            raise InputError(f"{self.family} has two stacks, and takes no positions")
+            raise InputError(f"{self.family} is an encoder-decoder, and takes no positions")
         own = self.shifted(tokens) if decoder_ids is None else decoder_ids
         own = self._checked("decoder_ids", own, self.max_length)
         return final_states(p, own, tokens, mask, **how)[0]

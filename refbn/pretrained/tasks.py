@@ -119,7 +119,10 @@ def entail(lm: LanguageModel, premise: str, hypothesis: str) -> dict[str, float]
     if require_type(lm, LanguageModel).head != Head.SEQUENCE or len(set(lm.labels)) < 2:
         raise InputError(f"{lm.name} does not label pairs of texts; a model trained on MNLI does")
     if (kind := lm.config.get("problem_type")) not in (None, "single_label_classification"):
-        raise InputError(f"{lm.name} has problem_type = {kind!r}, so its labels are no choice")
+        raise InputError(
+            f"{lm.name} has problem_type = {kind!r}, so it does not choose one label among "
+            "several; use a model trained on MNLI"
+        )
     if not any("entail" in label.lower() for label in lm.labels):
         notify(f"none of this model's labels is entailment: {listing(lm.labels)}")
     require_type(hypothesis, str)
@@ -207,7 +210,10 @@ def embed(
         An array of shape (texts, width), or (width,) for one string.
     """
     if require_type(lm, LanguageModel).has_both_stacks:
-        raise InputError(f"{lm.name} has two stacks; pool the hidden_states that you want")
+        raise InputError(
+            f"{lm.name} is an encoder-decoder, so it has no one vector for a text; use a model "
+            "that is an encoder alone or a decoder alone"
+        )
     if not isinstance(texts, Iterable):
         raise InputError(f"expected text, or a list of texts, not {excerpt(texts)}")
     with located(lm.name):

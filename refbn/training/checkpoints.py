@@ -126,7 +126,10 @@ def restore(archive: Archive, like: Any, kind: str) -> Checkpoint[Any]:
     validation_losses = _take_list(arrays, "validation_losses")
     best = _take(arrays, "best", blank) if len(validation_losses) else None
     if arrays:
-        raise InputError(f"it holds {listing(arrays, 3)}, for which there is no place")
+        raise InputError(
+            f"it holds the arrays {listing(arrays, 3)}, for which there is no place in the "
+            "parameters that it is read into"
+        )
     state = State(
         parameters, losses=losses, adam=adam, validation_losses=validation_losses, best=best
     )

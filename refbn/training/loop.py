@@ -143,7 +143,9 @@ def _muon_matrices(packing: Packing[Any], recipe: Recipe) -> list[NDArray[np.int
             place = packing.places[name]
             by_shape[shape].append(np.arange(place.start, place.stop).reshape(shape))
     if not by_shape:
-        raise InputError('Muon moves matrices, and there is none for it; use optimiser="adam"')
+        raise InputError(
+            'Muon updates only matrices, and the parameters leave it none; use optimiser="adam"'
+        )
     return [np.array(group) for group in by_shape.values()]
 
 

@@ -129,7 +129,7 @@ def test_doing_is_not_seeing_and_both_can_be_asked_of_every_row():
         [0.5, 1, 0.55], abs=0.03
     )
     for call, words in [
-        (lambda: refbn.query(network, "y", do={"x": 1}, given={"x": 0}), "set to one state"),
+        (lambda: refbn.query(network, "y", do={"x": 1}, given={"x": 0}), "gives it another"),
         (lambda: refbn.query(network, "y", do=["x"]), "do must map"),
         (lambda: refbn.query(network, "y", do={"y": 0}, data=[[0, 0, 0]]), "the target 'y'"),
         (lambda: refbn.query(network, "y", data=[[0, 0, 0], [0, 1, 0]]), "row 2 .*zero"),

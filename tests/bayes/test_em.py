@@ -99,7 +99,7 @@ def test_other_saddles_and_tables_without_evidence_are_pointed_out():
         stuck = refbn.fit(chain, rows, missing="em")
     free = refbn.fit(chain, rows, missing="em", start="random", steps=100)
     assert free.log_likelihoods[-1] > stuck.log_likelihoods[-1] + 6
-    with pytest.warns(InputNotice, match="rows say nothing"):
+    with pytest.warns(InputNotice, match="can learn nothing"):
         assert (refbn.fit(PAIR, [[0, -1], [1, -1]], missing="em").tables["B"] == 0.5).all()
 
 

@@ -86,7 +86,7 @@ def test_a_trained_model_can_be_edited_and_saved(tmp_path):
     for each in edited, refbn.load_model(tmp_path / "m.npz"):
         assert each.predict(*prompt) == pytest.approx(model.predict(*prompt)[:, ::-1])
     for change in {"scale": 2.0}, {"blocks": model.weights.blocks[:1]}:  # the file would not say so
-        with pytest.raises(InputError, match="edited beyond their numbers"):
+        with pytest.raises(InputError, match="changed the architecture"):
             refbn.save_model(
                 model.with_weights(replace(model.weights, **change)), tmp_path / "m.npz"
             )

@@ -162,7 +162,7 @@ def test_too_many_different_rows_are_refused():
     with mock.patch.object(prediction, "MAX_TOKENS", 3):
         (found,) = explain(model, model.graph, np.array(rows), query, "B", None)
         assert found.answer == pytest.approx([2 / 3, 1 / 3])
-        with pytest.raises(InputError, match="tells 4 of these rows apart"):
+        with pytest.raises(InputError, match="4 of these rows differ"):
             explain(model, model.graph, np.array([*rows, [1, 1]]), query, "B", None)
 
 

@@ -244,7 +244,7 @@ def test_values_far_outside_all_that_were_seen_are_counted_after_saving(tmp_path
     with pytest.warns(InputNotice, match=r"2 of 'x' \(from .*, 1 of 't' \(from 2019") as caught:
         network.log_likelihood({"x": [1e17, -1e17, 1], "t": [TIMES[0], "1900-01-01", None]})
     assert len(caught) == 1
-    for ranges, words in [({"x": [2, 1]}, "least and greatest"), ({"y": [1, 2]}, "no variable")]:
+    for ranges, words in [({"x": [2, 1]}, "least and greatest"), ({"y": [1, 2]}, "are bins")]:
         path.write_text(json.dumps(json.loads(path.read_text()) | {"ranges": ranges}))
         with pytest.raises(InputError, match=words):
             refbn.load_network(path)
@@ -274,7 +274,7 @@ def test_impute_into_a_bin_or_a_column_that_has_no_value(run, file):
     assert np.isfinite(np.array(new["x"], float)).all()
     assert "has no value in '(-inf, 1]', '(1, 1.5]', '(9, inf)'" in err
     _, out, err = run("impute", "n.json", "--data", file("x,y\n,0\n"))
-    assert (columns_of(out)["x"], "no value to go by" in err) == (["(-inf, 1]"], True)
+    assert (columns_of(out)["x"], "no value in the table" in err) == (["(-inf, 1]"], True)
 
 
 PETS = {"pet": ["yes", "no", "yes"] * 40, "kind": ["cat", "", "NA"] * 40}

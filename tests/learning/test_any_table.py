@@ -211,7 +211,7 @@ def test_it_carries_a_trend_to_a_configuration_with_no_rows():
 
 
 def test_its_limits():
-    with pytest.raises(InputError, match="say which, as graph="):
+    with pytest.raises(InputError, match="say which one to use"):
         refbn.load_model("any-table")
     for shape in (129,), (2,) * 6 + (100,):
         with pytest.raises(InputError, match="at most 128 states"):

@@ -210,7 +210,7 @@ X = np.ones((1, 2, 3, 4))
         ({"k": X[:, :, :0], "v": X[:, :, :0]}, "not inputs of attention"),
         ({"q": X[None]}, "should have the axes BHLD"),
         ({"q": X * np.nan}, "q is not all finite"),
-        ({"q": X.astype(np.float32)}, "say which counts"),
+        ({"q": X.astype(np.float32)}, "which precision"),
         ({"out": None}, "out must be an array"),
         ({"out": [[1], [1, 2]]}, "out cannot be read"),
         ({"d_out": X}, "go together"),

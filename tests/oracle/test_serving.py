@@ -152,7 +152,7 @@ TOKENS, PAGES, QUERY = np.ones((3, 1, 2)), np.ones((2, 4, 1, 2)), np.ones((1, 1,
     [
         (lambda: oracle.packed_attention(*[TOKENS] * 3, [0, 2], [0, 3]), "must rise from 0"),
         (lambda: oracle.packed_attention(*[TOKENS] * 3, [0, 4, 3], [0, 1, 3]), "must rise from 0"),
-        (lambda: oracle.packed_attention(*[TOKENS] * 3, [0, 1, 3], [0, 3]), "must be as long"),
+        (lambda: oracle.packed_attention(*[TOKENS] * 3, [0, 1, 3], [0, 3]), "the same length"),
         (lambda: oracle.packed_attention(*[TOKENS] * 3, [0.0, 3.0], [0, 3]), "whole numbers"),
         (lambda: oracle.packed_attention(*[PAGES] * 3, [0, 2], [0, 2]), "tokens, heads, width"),
         (lambda: oracle.packed_attention(*[TOKENS] * 3, [0, 3], [0, 3], bias=0), "mask or bias"),

@@ -222,7 +222,7 @@ def test_a_bare_float_is_caught_even_if_its_first_gradient_equals_it():
         ({"cosine": "no"}, "True or False"),
         ({"muon_except": ["other"]}, "needs optimiser"),
         ({"optimiser": "muon", "muon_except": ["layer"]}, "no array with 'layer'; the nearest"),
-        ({"optimiser": "muon", "muon_except": ["layers.0", "other"]}, "there is none for it"),
+        ({"optimiser": "muon", "muon_except": ["layers.0", "other"]}, "leave it none"),
     ],
 )
 def test_bad_recipes(options, message):

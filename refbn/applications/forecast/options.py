@@ -46,7 +46,10 @@ class Options:
 
     def require_keepable(self) -> None:
         if self.raw:
-            raise InputError("a model of raw prices is only there to fail, and cannot be kept")
+            raise InputError(
+                "a model of raw prices cannot be kept, because it serves only to show that raw "
+                "prices fail; save a model that is not raw"
+            )
 
 
 NAMES = [each.name for each in fields(Options)]

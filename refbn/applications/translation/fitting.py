@@ -125,7 +125,10 @@ def short_pairs(vocabulary: Vocabulary, held_out: Corpus) -> Corpus:
     """Those that can be translated."""
     fits = [len(vocabulary.encode(source)) <= MAX_PIECES for source in held_out[0]]
     if not any(fits):
-        raise InputError(f"every held-out sentence has over {MAX_PIECES} pieces; give one a line")
+        raise InputError(
+            f"every held-out sentence has over {MAX_PIECES} pieces (tokens); put one sentence on "
+            "each line"
+        )
     if not all(fits):
         notify(f"held-out pairs with over {MAX_PIECES} pieces are left out: {fits.count(False):,}")
     sources, targets = (list(itertools.compress(side, fits)) for side in held_out)

@@ -91,7 +91,10 @@ def encode_lines(vocabulary: Vocabulary, lines: Sequence[str]) -> list[list[int]
     sources = [vocabulary.encode(line) for line in lines]
     for number, source in enumerate(sources, start=1):
         if len(source) > MAX_PIECES:
-            raise InputError(f"line {number} has over {MAX_PIECES} pieces; give a sentence a line")
+            raise InputError(
+                f"line {number} has over {MAX_PIECES} pieces (tokens); put one sentence on each "
+                "line"
+            )
     return sources
 
 

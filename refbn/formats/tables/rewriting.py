@@ -50,7 +50,10 @@ def format_filled(
         changed[position[name]] = cells
         named += [name] * bool(column.bins and len(gaps) == len(complete) > 0)
     if named:
-        notify(f"{listing(named)} has no value to go by, so it is filled with the names of bins")
+        notify(
+            f"{listing(named)} has no value in the table to imitate, so it is filled with the "
+            "names of bins"
+        )
     return rewritten(table, changed, added, path)
 
 

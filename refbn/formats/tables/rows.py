@@ -42,7 +42,10 @@ def as_columns(graph: Graph | None, data: Any) -> Any:
     if not (isinstance(data, list | tuple) and data and is_named_row(graph, data[0])):
         return data
     if not all(is_named_row(graph, row) for row in data):
-        raise InputError("if one row names its variables, all must")
+        raise InputError(
+            "if one row names its variables, all must; give every row as a mapping from variables "
+            "to states, or give none that way"
+        )
     keys = dict.fromkeys(key for row in data for key in list(row.keys()))
     return {key: [row.get(key) for row in data] for key in keys}
 

@@ -93,7 +93,10 @@ def missing_mark(name: str, states: Sequence[str]) -> str:
     """How to write a missing cell so that it is none of the states."""
     taken = {tidy(cell_for(state)) for state in states}
     if not (marks := [mark for mark in MISSING_MARKS if mark not in taken]):
-        raise InputError(f"the states of {name!r} leave no way to write a missing value")
+        raise InputError(
+            f"the states of {name!r} leave no way to write a missing value, because each mark for "
+            "one is also the name of a state; rename such a state"
+        )
     return marks[0]
 
 

@@ -104,7 +104,10 @@ def assert_attention(
     if (gradients is None) != (d_out is None) or (d_lse is not None and d_out is None):
         raise InputError("gradients= and d_out= go together, and d_lse= needs both")
     if dtype is None and len(dtypes := {dtype_name(x) for x in (q, k, v)}) > 1:
-        raise InputError(f"q, k and v are {listing(sorted(dtypes))}; say which counts with dtype=")
+        raise InputError(
+            f"q, k and v are {listing(sorted(dtypes))}; give dtype= to say which precision to "
+            "judge the result in"
+        )
     precision = precision_of(dtype or dtype_name(q), accumulator)
     settings = settings_of(given, np.shape(q), lse)
     if d_lse is not None and not settings.lse_gradient:

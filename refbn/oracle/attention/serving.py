@@ -48,7 +48,10 @@ def packed_attention(
     _refuse_masks(options)
     queries, keys = _spans("cu_seqlens_q", cu_seqlens_q, q), _spans("cu_seqlens_k", cu_seqlens_k, k)
     if len(queries) != len(keys) or len(k) != len(v):
-        raise InputError("cu_seqlens_q and cu_seqlens_k must be as long, and so must k and v")
+        raise InputError(
+            "cu_seqlens_q and cu_seqlens_k must have the same length, and k and v must have the "
+            "same number of tokens"
+        )
     sequences = [
         attention(_heads_first(q[own]), _heads_first(k[seen]), _heads_first(v[seen]), **options)
         for own, seen in zip(queries, keys, strict=True)
@@ -112,7 +115,10 @@ def paged_attention(
     table, lengths = _whole("page_table", page_table, 2), _whole("lengths", lengths, 1)
     n_pages, size = caches[0].shape[:2]
     if not len(q) == len(table) == len(lengths) or caches[1].shape[:2] != (n_pages, size):
-        raise InputError("q, page_table and lengths must share a batch, and the caches their pages")
+        raise InputError(
+            "q, page_table and lengths must share a batch size, and the key and value caches must "
+            "have the same number and size of pages"
+        )
     out = np.zeros((*q.shape[:3], caches[1].shape[3]))
     for b, length in enumerate(lengths):
         if not 0 <= length <= table.shape[1] * size:

@@ -76,7 +76,10 @@ def read_signature(
         found["bias"] += found["mask"]
     names = {option: listed[0] for option, listed in found.items() if listed}
     if missing := [option for option in asked if option not in names]:
-        raise InputError(f"the function has no parameter for {listing(missing)}; see names=")
+        raise InputError(
+            f"the function has no parameter for {listing(missing)}; if it has one under another "
+            "name, give names= a mapping from the option to that name"
+        )
     defaults = {option: rest[name].default for option, name in names.items()}
     always = {x for x, default in defaults.items() if not _is_off(x, default)} - set(settings.fixed)
     required = {option for option, default in defaults.items() if default is Parameter.empty}

@@ -41,7 +41,10 @@ class Picker:
         If some are `usual`, the others come up only in a plan, a replay or shrinking.
         """
         if not values:
-            raise InputError(f"the settings leave no choice of {name}")
+            raise InputError(
+                f"the settings leave no choice of {name}: they rule out every value, so allow at "
+                "least one"
+            )
         if name not in self.made:
             self.made[name] = self._choose(name, values, usual or values)
             self.offered[name] = values

@@ -53,8 +53,8 @@ def merged_context(rows: Rows, columns: Sequence[int]) -> Context:
     first, token = merge(rows[:, columns])
     if len(first) > MAX_TOKENS:
         raise InputError(
-            f"the model tells {len(first):,} of these rows apart, and the limit for an explanation "
-            f"is {MAX_TOKENS:,}; give it fewer rows"
+            f"{len(first):,} of these rows differ in the variables that the model reads, and the "
+            f"limit for an explanation is {MAX_TOKENS:,}; give it fewer rows"
         )
     return Context(rows[first], token, np.bincount(token))
 

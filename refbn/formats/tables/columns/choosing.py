@@ -122,8 +122,9 @@ def states_of(tables: Sequence[Values], bins: Sequence[str] = ()) -> list[str]:
         return [state or NO_VALUE for state in (*declared, *others)]
     if bins and words:
         notify(
-            f"in the column {name!r}, {listing(sorted(words))} is no "
-            f"{'date' if has_dates else 'number'}, and counts as a state; if it is none, use NA"
+            f"in the column {name!r}, {listing(sorted(words))} is not a "
+            f"{'date' if has_dates else 'number'}, and counts as a state; if it means a missing "
+            "cell, write NA in its place"
         )
     return [*bins, *sorted(words)] if bins else _distinct_states(name, words)
 
@@ -192,7 +193,10 @@ def _distinct_states(name: str, words: set[str]) -> list[str]:
     odd = [word for word in others if looks_missing(word) and not (word == "-" and "+" in words)]
     odd = others if len(others) < len(numbers) else odd
     if odd:
-        notify(f"in the column {name!r}, {listing(odd)} counts as a state; if it is none, use NA")
+        notify(
+            f"in the column {name!r}, {listing(odd)} counts as a state; if it means a missing "
+            "cell, write NA in its place"
+        )
     return sorted(numbers + others) if others else numbers
 
 

@@ -100,4 +100,7 @@ def read_column(values: Values, states: Sequence[str]) -> Column:
 def _doubt_indices(name: str, numbers: Numbers, bins: Bins) -> None:
     are_indices = len(numbers) > 2 and np.isin(numbers, bins.states).all()
     if are_indices and len(set(bins.find(numbers))) == 1:
-        notify(f"the column {name!r} is read as numbers, all in one bin, and not as bins' indices")
+        notify(
+            f"the column {name!r} is read as numbers, all in one bin; if they are the indices of "
+            "bins, write the bins' names in their place"
+        )

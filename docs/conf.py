@@ -13,6 +13,7 @@ extensions += ["generated"]
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 4
 default_role = "code"  # for the backticks in docstrings
+smartquotes = False  # which would turn the -- of a flag into a dash
 highlight_language = "none"
 exclude_patterns = ["**/.ipynb_checkpoints"]
 

@@ -135,7 +135,7 @@ KIND_FOLDERS = {
     for kind in CONSTRUCTIONS.values()
     for cls in (kind.proof, kind.design)
 } | {"learning/"}
-MODEL_CLASSES = {"Construction", "TrainedModel", "Trained"}
+MODEL_CLASSES = {"Construction", "TrainedModel", "Trained", "AnyTableModel", "AnyTable"}
 MODEL_CLASSES |= {cls.__name__ for kind in CONSTRUCTIONS.values() for cls in kind[:2]}
 
 
@@ -231,7 +231,8 @@ def test_there_is_one_loop_over_blocks_and_one_plain_and_one_fast_pass():
     fast = "emulation/counting/fast/"
     main_path = ("emulation", "learning", "report", "api", "cli")
     passes = {f for f in files_where(calls("stack", "attention")) if f.startswith(main_path)}
-    assert passes == {"emulation/transformer.py", f"{fast}merging.py"}
+    on_a_grid = "learning/any_table/network.py"  # one function for its training and both passes
+    assert passes == {"emulation/transformer.py", f"{fast}merging.py", on_a_grid}
     tails = {file for file in files_where(calls("block_tail")) if file.startswith(main_path)}
     assert tails == {f"{fast}merging.py", f"{fast}tabulation.py"}
 
@@ -251,8 +252,11 @@ def test_there_is_one_recorder_one_training_loop_and_one_checkpoint():
     assert {f for f in files_where(calls("adamw", "sgd")) if not f.startswith("oracle")} == {
         "training/loop.py"
     }
-    archives = {"training/checkpoints.py", "learning/export.py"}  # an export is never read back
-    assert files_where(calls("write_archive", "read_archive")) == archives
+    exports = {"learning/export.py", "learning/any_table/model.py"}  # which are never read back
+    assert files_where(calls("write_archive")) == {"training/checkpoints.py", *exports}
+    assert files_where(calls("read_archive")) <= files_where(calls("restore")) | {
+        "learning/kinds.py"
+    }
 
 
 def test_no_function_is_known_by_its_address_or_its_globals():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from refbn import nn
 from refbn.bayes.graph import Graph
-from refbn.bayes.rows import MISSING, Rows
+from refbn.bayes.rows import MISSING, Rows, show_only
 from refbn.emulation.design import Design
 from refbn.errors import InputError
 from refbn.markup import MOST_COLUMNS, MOST_LINES, html_table, side_by_side
@@ -108,7 +108,7 @@ def trace(design: Design, rows: Rows, query: Rows, target: str) -> Trace:
     answer = design.answer(tokens.run(weights, recorder := nn.Recorder()), target)
     return Trace(
         tokens.row_indices,
-        tokens.cells[-1],
+        show_only(graph, tokens.cells[-1], [name for name in graph.names if name != target]),
         tokens.prompt,
         recorder.streams,
         recorder.attention,

@@ -77,7 +77,10 @@ def describe(
         paragraph(opening),
         first,
         paragraph(about_prior),
-        _table(scores, {"kl": "model's divergence", "kl_limit": "its limit"}),
+        _table(
+            scores,
+            {"kl": "model's divergence", "kl_limit": "its limit", "kl_add_half": "add-half's"},
+        ),
         paragraph(second),
         _table(scores, PAPER | rivals),
     )

@@ -203,7 +203,7 @@ def test_it_carries_a_trend_to_a_configuration_with_no_rows():
     )
     assert found["answer"] == pytest.approx(model.predict(rows, {"p0": 3}, "y")[0])
     traced = refbn.trace(model, rows, {"p0": 3}, "y")
-    assert traced.answer == pytest.approx(found["answer"])
+    assert (traced.query.tolist(), traced.answer) == ([3, -1], pytest.approx(found["answer"]))
     from_query = np.mean([each[:, -14:] for each in traced.attention[::3]], axis=(0, 1, 2))
     for each in found["drew_on"]:
         is_its = traced.cells[:, 0] == int(each["given"]["p0"])

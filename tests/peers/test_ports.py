@@ -311,3 +311,16 @@ def test_a_port_with_plain_loops_raises_no_false_alarm():
             return looped.hidden_states(ids)
 
     assert oracle.check_model(port, lm, lengths=[20]).closest_typical < 0.6
+
+
+def test_the_rounding_of_an_attention_sink_is_not_taken_for_a_wrong_scale():
+    """In block 8, the first token's rounded key looks like scores that are 0.6% too large."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = in_dtype(name, "bfloat16")
+    model.model.layers, model.lm_head = model.model.layers[:10], torch.nn.Identity()
+    port, lm = port_bugs.port(model), pretrained.load(name, dtype="float32")
+
+    def first_blocks(ids, valid=None, positions=None):
+        return port(ids, valid, positions)[0][:10]
+
+    assert oracle.check_model(first_blocks, lm, dtype="bfloat16").results[-1] == "block 8"

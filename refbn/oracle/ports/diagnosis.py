@@ -19,6 +19,7 @@ from refbn.oracle.ports.trial import Slope, Trial, rms
 EXPLAINED = 0.6  # a mistake reproduces a gross error if at most this share of it is left
 # A mistake that is smaller than rounding shows as a slope near 1, far from 0 in standard errors.
 STANDARD_ERRORS, NEAR_ONE, LEAST_EFFECT = 8.0, 0.3, 0.02
+SHARED_ERRORS = 4.0  # it must also be this many times what errors that all tokens share could give
 PROBE = 0.01  # the change of scale whose effect is measured
 QUANTISED = (
     "If the port's weights are quantised, that alone fails it: save them, dequantised, as "
@@ -35,17 +36,25 @@ class Finding(NamedTuple):
 def subtle_findings(trial: Trial) -> Iterator[Finding]:
     """An error within the limit is still a fault if it has the very shape of a known mistake."""
     for found in _tried(trial, mistakes.subtle(trial.stage)):
-        value, standard_error, effect = found.slope
-        is_clear = value > STANDARD_ERRORS * standard_error and effect > LEAST_EFFECT
-        if is_clear and abs(value - 1) < NEAR_ONE:
+        is_whole = abs(found.slope.value - 1) < NEAR_ONE and found.slope.effect > LEAST_EFFECT
+        if is_whole and _is_no_chance(trial, found):
             yield found
-    if isinstance(trial.stage, OneBlock):
-        value, standard_error, _ = trial.slope(
-            trial.errors_from(mistakes.with_gain(trial.stage, 1 + PROBE).stage)
-        )
+    probes = (
+        [mistakes.with_gain(trial.stage, 1 + PROBE)] if isinstance(trial.stage, OneBlock) else []
+    )
+    for probe in probes:
+        change = PROBE * trial.slope(trial.errors_from(probe.stage)).value
         allowed = max(1e-3, 1.5 * trial.rounding.precision.u)  # a port may round the scale itself
-        if allowed < abs(value) * PROBE < 0.5 and abs(value) > STANDARD_ERRORS * standard_error:
-            yield from _tried(trial, [mistakes.with_gain(trial.stage, 1 + value * PROBE)])
+        if allowed < abs(change) < 0.5:
+            fitted = _tried(trial, [mistakes.with_gain(trial.stage, 1 + change)])
+            yield from (found for found in fitted if _is_no_chance(trial, found))
+
+
+def _is_no_chance(trial: Trial, found: Finding) -> bool:
+    if found.slope.value < STANDARD_ERRORS * found.slope.standard_error:
+        return False
+    effect = trial.errors - trial.errors_from(found.mistake.stage)
+    return found.slope.value > SHARED_ERRORS * trial.slope_of_shared_errors(effect)
 
 
 def failure(trial: Trial, subtle: list[Finding], windows: list[int]) -> CheckFailed:

@@ -77,6 +77,7 @@ class OneBlock:
     queries_ahead: int = 0  # of the keys, in rotary positions
     tiles_heads: bool = False  # the key heads go 0, 1, 0, 1, and not 0, 0, 1, 1
     late_norms: nn.MultiHead | None = None  # whose norms on q and k follow the rotation
+    key_errors: Array | None = None  # (positions, H, K): relative errors, alike in every row
     is_widened: bool = False
 
     def widened(self, rounding: Rounding) -> Self:
@@ -132,6 +133,9 @@ class OneBlock:
         mask = (
             (-reach <= ahead) & (ahead <= (0 if self.causal else reach)) & nn.padding_mask(is_key)
         )
+        if self.key_errors is not None:
+            nth = (is_key.cumsum(axis=1) - 1) % len(self.key_errors)
+            k = k * (1 + self.key_errors[nth].swapaxes(1, 2))
         if self.tiles_heads:
             heads = self.weights.blocks[0].attention
             groups = heads.n_key_heads or heads.n_heads

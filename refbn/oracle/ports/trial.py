@@ -1,7 +1,7 @@
 """One stage of a port beside the reference, in units of the typical error of rounding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ LIMIT, TOKEN_LIMIT = 3.0, 12.0
 # Sums in float32 may run in any order, which changes their error. A half-precision port's error
 # comes from the results that it stores, which are known, so its limits are this share of those.
 HALF_SHARE = 0.5
+KEY_RUNS, KEY_UNITS = 8, 2.5  # a key is rounded several times, which this many roundoffs stand for
 LAX = 0.25  # a result is inconclusive if an error of this share of its spread would pass
 
 
@@ -84,6 +85,25 @@ class Trial:
         scatter = (self.errors - value * effect) * effect
         variance = sum(np.square(scatter.sum(axis=axis)).sum() for axis in (0, 1))
         return Slope(value, float(np.sqrt(variance)) / size, rms(effect))
+
+    def slope_of_shared_errors(self, effect: Array) -> float:
+        """The slope on a mistake's effect that the rounding of the keys alone typically gives.
+
+        Every query sees the same rounded keys. In a trained model most of them attend to the first
+        token, whose key is much the same in every row, so its error does not average out.
+        """
+        if not isinstance(stage := self.stage, OneBlock):
+            return 0.0
+        heads, rng, slopes = stage.weights.blocks[0].attention, np.random.default_rng(0), []
+        groups = heads.n_key_heads or heads.n_heads
+        for _ in range(KEY_RUNS):
+            drawn = rng.uniform(-1, 1, (64, groups, heads.key.weight.shape[1] // groups))
+            errors = (
+                KEY_UNITS * self.rounding.precision.u * drawn.repeat(heads.n_heads // groups, 1)
+            )
+            change = self.errors - self.errors_from(replace(stage, key_errors=errors))
+            slopes.append(np.vdot(change, effect) / np.vdot(effect, effect))
+        return rms(np.array(slopes))
 
 
 def rms(x: Array) -> float:

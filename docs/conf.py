@@ -28,7 +28,8 @@ html_title = "refbn"
 html_show_copyright = html_show_sourcelink = False
 html_theme_options = {
     "description": "A NumPy reference for transformers that compute a Bayesian network's MLE",
-    "page_width": "1180px",
+    "page_width": "1240px",
+    "code_font_size": "0.82em",
     "sidebar_width": "250px",
     "body_max_width": "none",
     "font_family": "system-ui, sans-serif",

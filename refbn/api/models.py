@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,13 @@ from refbn.formats.tables.rows import (
     Data,
     as_columns,
     is_table,
+    rows_from,
 )
 from refbn.formats.tables.spelling import Speller
 from refbn.learning.evaluation import Score
 from refbn.learning.held_out import SPLITS, score_held_out
 from refbn.learning.model import match_table
+from refbn.learning.predictors import Predictor, ask
 from refbn.progress import Progress
 from refbn.randomness import Seed
 from refbn.report.explain import ExplainReport, as_report
@@ -198,9 +201,10 @@ def explain_with(
 
 
 def held_out(
-    model: Model,
+    model: Model | Predictor,
     data: Data,
     *,
+    graph: Graph | None = None,
     rows: Sequence[int] | None = None,
     splits: int = SPLITS,
     seed: int = 0,
@@ -214,8 +218,9 @@ def held_out(
     the model is better. `gain_add_half`, `gain_bdeu` and `gain_hierarchical` are the other gains.
 
     Args:
-        model: A constructed or trained model.
+        model: A model, or any function `predict(graph, rows, queries, target)`, as for `evaluate`.
         data: An (N, M) array of state indices, or a table.
+        graph: For a function, the graph of the table.
         rows: The numbers of rows in the prompt. By default they go from 10 to 500, if they fit.
         splits: How many times the prompt and up to 200 whole held-out rows are drawn at random.
         seed: The seed of those draws.
@@ -224,7 +229,24 @@ def held_out(
     Returns:
         A `Score` for each number of rows. Its standard errors are over the splits.
     """
-    return score_held_out(*prompt_for(model, data), rows, splits, seed, progress)
+    how = rows, splits, seed, progress
+    if callable(model) and isinstance(graph, Graph):
+        predict, table = model, rows_from(graph, data)
+        return score_held_out(
+            graph, lambda prompt: partial(ask, predict, graph, prompt), table, *how
+        )
+    if not isinstance(model, Model) or graph not in (None, model.graph):
+        raise InputError(
+            "expected a Model, or a function predict(graph, rows, queries, target) and its graph="
+        )
+    matched, table = prompt_for(model, data)
+    design = matched.design
+    return score_held_out(
+        matched.graph,
+        lambda prompt: passes.best_pass(design.prepare(prompt), prompt).predict,
+        table,
+        *how,
+    )
 
 
 def prompt_for(model: Model, rows: Data) -> tuple[Model, Rows]:

@@ -146,12 +146,19 @@ def as_matches(matches: ArrayLike, n_rows: int) -> NDArray[np.float64]:
     return counts
 
 
-def notice_left_out(rows: Rows, in_python: str = 'missing="em"') -> None:
-    """Whether a cell is missing may depend on the row's other cells, and then counting is off."""
+def notice_left_out(rows: Rows, in_python: str | None = 'missing="em"') -> None:
+    """Whether a cell is missing may depend on the row's other cells, and then counting is off.
+
+    `in_python` is how to ask for EM instead, or None for a model that has no such form.
+    """
     if rows.min(initial=0) == MISSING:
         n = int((rows.min(axis=1) == MISSING).sum())
         notify(
             f"rows with missing cells ({n:,} of {len(rows):,}) are left out of the tables that "
             "need those cells, so the result can be biased"
-            + advice(("--missing em uses every cell", f"{in_python} uses every cell"))
+            + (
+                advice(("--missing em uses every cell", f"{in_python} uses every cell"))
+                if in_python
+                else ""
+            )
         )

@@ -4,27 +4,24 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.special import rel_entr
 
 from refbn import nn
 from refbn.bayes.bdeu import ESS
 from refbn.bayes.fast_bdeu import count_sets
 from refbn.bayes.graph import Graph
-from refbn.bayes.rows import Rows
 from refbn.bayes.tables import as_distribution, total_variation
 from refbn.emulation.counting.design import Counting
 from refbn.emulation.counting.fast.merging import MAX_TOKENS, merged_forward
-from refbn.emulation.design import first_fault
 from refbn.emulation.model import Model
 from refbn.emulation.structure.closed_form import CHECKED_ROWS, ClosedForm, checked_closed_form
 from refbn.errors import InputError, require_count, require_type
 from refbn.learning.episodes import Episodes, draw_episodes, episode_prompt, most_tokens
 from refbn.learning.model import TrainedModel, notice_sizes, require_row_tokens
 from refbn.learning.posterior import matching_counts, posterior, same_real_parents, tally
+from refbn.learning.predictors import Predictor, ask
 from refbn.learning.public_episodes import one_by_one
 from refbn.learning.settings import (
     Settings,
@@ -34,12 +31,10 @@ from refbn.learning.settings import (
     overridden,
     require_trainable,
 )
-from refbn.nn.arrays import as_array
 from refbn.nn.layer import Array
 from refbn.progress import Progress, steps
 from refbn.randomness import generator
 
-Predictor: TypeAlias = Callable[[Graph, Rows, Rows, str], ArrayLike]
 ROWS = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 EPISODES = 10_000
 MAX_UNCERTAIN_PARENTS = 8  # the limit sums over every subset
@@ -148,17 +143,10 @@ def _scored(
 
 
 def _asked_one_by_one(predict: Predictor, graph: Graph, batch: Episodes) -> Array:
-    answers = []
-    for rows, queries, target, truth in one_by_one(graph, batch, generator(0)):
-        answer = as_array("the answer", predict(graph, rows, queries.copy(), target)).astype(float)
-        if answer.shape != truth.shape:
-            raise InputError(
-                f"the answer for {target!r} has shape {answer.shape}, not {truth.shape}"
-            )
-        if fault := first_fault(graph, queries, target, answer):
-            raise InputError(fault)
-        answers.append(answer)
-    return np.array(answers)
+    each = one_by_one(graph, batch, generator(0))
+    return np.array(
+        [ask(predict, graph, rows, queries, target) for rows, queries, target, _ in each]
+    )
 
 
 def require_scorable(graph: Graph, settings: Settings, sizes: Sequence[int]) -> None:

@@ -1,14 +1,14 @@
 """Score a model on real rows, where there is no true table to compare with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from refbn.bayes.counting import count
+from refbn.bayes.graph import Graph
 from refbn.bayes.rows import MISSING, Rows, cell_index
-from refbn.emulation.model import Model
-from refbn.emulation.passes import best_pass
-from refbn.errors import InputError, require_count
+from refbn.emulation.generation import Predict
+from refbn.errors import InputError, notify, require_count
 from refbn.learning.baselines import BASELINES
 from refbn.learning.evaluation import Score, context_sizes, summarise
 from refbn.nn.layer import Array
@@ -21,7 +21,8 @@ GAINS = {name: "gain" if name == "add_one" else f"gain_{name}" for name in BASEL
 
 
 def score_held_out(
-    model: Model,
+    graph: Graph,
+    with_prompt: Callable[[Rows], Predict],
     data: Rows,
     rows: Sequence[int] | None,
     splits: int,
@@ -35,7 +36,6 @@ def score_held_out(
     """
     require_count("splits", splits, least=2)
     require_count("seed", seed)
-    graph, design = model.graph, model.design
     complete = np.flatnonzero((data != MISSING).all(axis=1))
     n_held_out = min(HELD_OUT, len(complete) // 2)
     room = len(data) - n_held_out
@@ -43,7 +43,12 @@ def score_held_out(
     if not n_held_out or max(sizes, default=0) > room:
         raise InputError(
             f"the table has {len(data):,} rows, {len(complete):,} of them complete: too few to "
-            f"hold some out and give {max(sizes):,} as context"
+            f"hold {n_held_out or 'some'} out and give {max(sizes):,} as context"
+        )
+    if len(complete) < len(data):
+        notify(
+            f"rows with missing cells ({len(data) - len(complete):,} of {len(data):,}) may be in a "
+            f"prompt, but are never held out; each split scores {n_held_out} of the others"
         )
 
     def split(n_rows: int, number: int) -> Array:
@@ -52,7 +57,7 @@ def score_held_out(
         others = np.setdiff1d(np.arange(len(data)), chosen)
         held_out = data[chosen]
         context = data[rng.choice(others, n_rows, replace=False)]
-        predict = best_pass(design.prepare(context), context).predict
+        predict = with_prompt(context)
         chances = []  # of each held-out cell, under the model and under each baseline
         for name, states in zip(graph.names, held_out.T, strict=True):
             counts = count(graph, context, name).reshape(-1, len(graph.states[name]))

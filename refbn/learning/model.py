@@ -13,6 +13,7 @@ from typing import Self, TypeVar, cast
 import numpy as np
 
 from refbn import nn
+from refbn.bayes.checking import notice_left_out
 from refbn.bayes.distinct import merge
 from refbn.bayes.graph import Graph
 from refbn.bayes.network import Network
@@ -92,6 +93,9 @@ class Trained(Counting):
         """The variables that are no parents stay blank, so `read` gives them their usual states."""
         self.graph.require_tables_fit()
         return tabulate(self.graph, predict, progress)
+
+    def notice_gaps(self, rows: Rows) -> None:
+        notice_left_out(rows, None)
 
     def describe(self) -> Description:
         return replace(

@@ -70,11 +70,10 @@ def train(
     if resume and checkpoint is None:
         raise InputError("resume needs the checkpoint to go on from")
     if kind is not None:
-        if not isinstance(kind, str) or kind not in TRAINERS or start is not None:
-            raise InputError(
-                f"kind must be {listing(TRAINERS)} or None, and {listing(TRAINERS)} takes no "
-                "start, because it cannot begin from other weights"
-            )
+        if not isinstance(kind, str) or kind not in TRAINERS:
+            raise InputError(f"kind must be {listing(TRAINERS)} or None, not {kind!r}")
+        if start is not None:
+            raise InputError(f"{kind} always begins from random weights, so it takes no start")
         return TRAINERS[kind](graph, checkpoint, resume, progress, **given)
     if resume and checkpoint is not None:
         model, is_finished = _to_resume(graph, checkpoint, given)
@@ -157,13 +156,22 @@ def _run(model: TrainedModel, checkpoint: Path | None, progress: Progress | None
         objective,
         recipe,
         checkpoint=checkpoint,
-        about=about_model(model),
+        about=about_model(model) | _about_prior(graph, settings),
         kind=KIND,
         progress=progress,
     )
     model = replace(model, weights=state.parameters, losses=state.losses)
     _notify_unless_learned(model, recipe)
     return model
+
+
+def _about_prior(graph: Graph, settings: Settings) -> dict[str, str]:
+    """A function is known by its draws, so that a stopped run cannot go on under another."""
+    if settings.has_known_prior:
+        return {}
+    drawn = draw_episodes(graph, settings, graph.order[-1], 8, 8, 4, np.random.default_rng(0))
+    checksum = zlib.crc32(drawn.truth.round(9).tobytes() + drawn.rows.tobytes())
+    return {"table_prior_checksum": f"{checksum:08x}"}
 
 
 def batch_loss(

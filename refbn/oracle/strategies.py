@@ -157,6 +157,7 @@ def datasets(
         max_rows: The most rows.
         missing: Whether cells may be missing. A missing cell holds -1.
     """
+    require_type(graph, Graph)
     return _built(
         lambda pick, _: build_rows(
             pick, graph, min_rows=min_rows, max_rows=max_rows, missing=missing

@@ -189,15 +189,13 @@ def _take(arrays: dict[str, Array], prefix: str, blank: Tree) -> Tree:
 
     def take(name: str, like: Array) -> Array:
         array = arrays.pop(name, None)
-        if (
-            array is None
-            or (array.shape, array.dtype) != (like.shape, like.dtype)
-            or not np.isfinite(array).all()
-        ):
+        if array is None or (array.shape, array.dtype) != (like.shape, like.dtype):
             found = "" if array is None else f", and has {array.dtype} of shape {array.shape}"
             raise InputError(
                 f"it needs {name!r}: finite {like.dtype} numbers of shape {like.shape}{found}"
             )
+        if not np.isfinite(array).all():
+            raise InputError(f"it needs {name!r}: finite numbers, and has NaN or infinity there")
         return array
 
     return rebuild({prefix: blank}, take, kinds="fiub")[prefix]

@@ -262,7 +262,7 @@ def test_the_commands_take_it(run):
     found = json.loads(run("emulate", "asia", "-n", 30, *own, "--json")[1])
     assert (found["pass"], found["bound"]) == ("fast", None)
     assert found["tv_to_truth"] < found["mle_tv_to_truth"]
-    for command in ("emulate",), ("generate", "-n", 3), ("explain",):
+    for command in ("emulate",), ("generate", "-n", 3, "--max-parents", 1), ("explain",):
         status, _, err = run(*command, "--data", "rows.csv", *own)
         assert (status, "found a graph" in err) == (0, True)
     assert "pseudo-count" in run("explain", "asia", *own, "--html", "page.html")[1]

@@ -90,3 +90,26 @@ def test_the_hierarchical_baseline_against_quadrature(counts):
     exact = np.tensordot(weights / weights.sum(), as_distribution(a + counts), 2)
     assert baselines.hierarchical(counts, draws=20_000) == pytest.approx(exact, abs=3e-3)
     assert baselines.hierarchical(counts) == pytest.approx(exact, abs=4e-2)
+
+
+def test_a_function_is_scored_on_a_table_and_cannot_see_the_held_out_cell():
+    def watched(graph, rows, queries, target):
+        assert (queries[:, graph.column(target) :] == -1).all()
+        return add_half(graph, rows, queries, target)
+
+    table = refbn.sample(copying(GRAPH, np.random.default_rng(0)), 50, rng=0)
+    (score,) = refbn.held_out(watched, table, graph=GRAPH, rows=[9], splits=3)
+    assert score.means["model"] == pytest.approx(score.means["add_half"])
+
+
+def test_a_stopped_run_does_not_go_on_under_another_function(tmp_path):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    how = {"steps": 3, "width": 4, "max_rows": 3, "checkpoint": tmp_path / "m.npz"}
+    with pytest.raises(KeyboardInterrupt), pytest.warns(refbn.InputNotice):
+        refbn.train(GRAPH, table_prior=copying, progress=stop, **how)
+    with pytest.raises(InputError, match="table_prior_checksum"):
+        refbn.train(GRAPH, table_prior=lambda g, rng: copying(g, rng.spawn(1)[0]), **how)
+    with pytest.warns(refbn.InputNotice, match="going on"):
+        refbn.train(GRAPH, table_prior=copying, **how)

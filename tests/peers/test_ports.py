@@ -194,6 +194,8 @@ def test_a_half_built_port_and_ports_that_do_not_fit(tmp_path):
     assert "Not checked: all from block 1 on" in str(report)
     assert "the embeddings is off" in fails(lambda ids: port(ids)[1:], lm).fault
     assert "and 4 before" in fails(lambda ids: port(ids)[: 4 - (len(ids) == 1)], lm).fault
+    assert "one array" in fails(lambda ids: port(ids)[-1], lm).fault
+    assert "complex" in fails(lambda ids: [x + 1j for x in port(ids)], lm).fault
     assert "not the pair" in fails(port, lm, returns="both").fault
     assert "not finite" in fails(lambda ids: [x / 0 for x in port(ids)], lm).fault
     assert "give shorter ones" in fails(lambda ids: port(ids[:, :72]), lm).advice
@@ -324,3 +326,41 @@ def test_the_rounding_of_an_attention_sink_is_not_taken_for_a_wrong_scale():
         return port(ids, valid, positions)[0][:10]
 
     assert oracle.check_model(first_blocks, lm, dtype="bfloat16").results[-1] == "block 8"
+
+
+@pytest.mark.parametrize("architecture", [MAIN[1], "Qwen3ForCausalLM"])
+def test_faults_that_only_particular_batches_show(tmp_path, architecture):
+    lm, model = small(tmp_path, architecture), port_bugs.small(architecture)
+    port, how = bridge.port(model), {"lengths": [7]}
+    assert fails(lambda ids, positions: port(ids), lm, **how).mistake == "positions ignored"
+    assert fails(lambda ids, valid: port(ids), lm, lengths=[1]).mistake == "padding mask"
+
+    @torch.no_grad()
+    def as_it_comes(ids, position_ids):
+        return model(ids, position_ids=position_ids, output_hidden_states=True)
+
+    assert oracle.check_model(as_it_comes, lm, returns="both", **how).cases == 3
+
+    def with_a_nan(ids):
+        states = port(ids)
+        states[-1][:, 2] = torch.nan  # this token is not among those that are sampled
+        return states
+
+    assert "not finite" in fails(with_a_nan, lm, lengths=[600]).fault
+    for module in model.modules():
+        module.variance_epsilon = 1e-5
+    assert fails(port, lm, **how).mistake == "epsilon"
+
+
+@pytest.mark.parametrize("activation", ["gelu_python", "gelu_fast"])
+def test_a_gelu_that_rounds_at_every_step_is_not_taken_for_the_other_kind(tmp_path, activation):
+    shape = {"hidden_size": 192, "intermediate_size": 768, "num_hidden_layers": 2}
+    model = tiny(tmp_path, "BertModel", hidden_act=activation, **shape)
+    for name, weight in model.named_parameters():
+        weight.data *= 0.3 if "dense" in name or "self" in name else 1  # as large as trained ones
+    model.save_pretrained(tmp_path)
+    for dtype in "bfloat16", "float16":
+        port = bridge.port(in_dtype(tmp_path, dtype))
+        assert (
+            oracle.check_model(port, pretrained.load(tmp_path), dtype=dtype).closest_typical < 0.7
+        )

@@ -123,13 +123,16 @@ def construction(arguments: Namespace, graph: Graph, **settings: Any) -> Constru
 def trained_model(arguments: Namespace) -> Learned | None:
     if arguments.model is None:
         return None
+    model = open_model(arguments.model)
+    will_search = arguments.network is None and model.trained_graph is None
     for flag, default in CONSTRUCTION_FLAGS.items():
-        if getattr(arguments, flag, default) != default:
+        is_for_search = will_search and flag in ("max_parents", "ess")
+        if getattr(arguments, flag, default) != default and not is_for_search:
             raise InputError(
                 f"--{flag.replace('_', '-')} is a setting of a construction, and does not go "
                 "with --model, whose weights are already trained"
             )
-    return open_model(arguments.model)
+    return model
 
 
 def origin(arguments: Namespace) -> str:

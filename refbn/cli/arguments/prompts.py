@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from refbn.bayes.inference import impute
+from refbn.bayes.wording import missing_cells
 from refbn.cli.arguments import inputs, search
+from refbn.cli.terminal import tell
 from refbn.emulation.model import Model
 from refbn.errors import InputError
 from refbn.formats.examples import Examples
@@ -43,4 +45,6 @@ def _discovered(arguments: Namespace, rng: np.random.Generator) -> Examples:
     found, table = search.discover_briefly(arguments)
     if arguments.missing is not None:
         return Examples(found.graph, found.rows, table=table)
+    if n_gaps := missing_cells(found.rows):
+        tell(f"the prompt's gaps ({n_gaps:,}) were filled with draws from that network")
     return Examples(found.graph, impute(found.network, found.rows, rng, False), table=table)

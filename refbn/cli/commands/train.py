@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_output(parser, check_name=outputs.check_checkpoint, required=True, help=about)
     parser.set_defaults(resumes=True)
     about = "go on with the run in the output file, with the settings that are saved there; give "
-    about += "a larger --steps to extend a finished run"
+    about += "a larger --steps to extend a finished run, unless it is of any-table"
     parser.add_argument("--resume", action="store_true", help=about)
     choice = parser.add_mutually_exclusive_group()
     about = "begin from the weights and settings of this model, which is a built-in name or a "

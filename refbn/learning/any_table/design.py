@@ -104,7 +104,7 @@ class AnyTable(Design):
         return explain(self.weights, self.family(question.rows, question.target), question)
 
     def notice_gaps(self, rows: Rows) -> None:
-        notice_left_out(rows, 'construct(kind="em")')
+        notice_left_out(rows, None)
 
     def _columns(self, target: str) -> list[int]:
         return [self.graph.column(name) for name in (*self.graph.parents[target], target)]

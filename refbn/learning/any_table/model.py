@@ -133,7 +133,10 @@ def train(
         settings = replace(_stored_settings(stored.about), **given)
         if not stored.resumable:
             if settings != _stored_settings(stored.about):
-                raise InputError(f"{checkpoint} is finished, and has other settings; train anew")
+                raise InputError(
+                    f"{checkpoint} is finished, and an any-table run cannot be extended or "
+                    "changed; begin a new one, without resuming"
+                )
             return AnyTableModel(graph, stored.parameters, settings, stored.state.losses)
     recipe = training.Recipe(
         settings.steps,

@@ -10,7 +10,7 @@ from refbn.oracle.engine.judging import BOUND, TYPICAL
 from refbn.oracle.engine.kind import Case
 
 TESTS = {
-    BOUND: "This breaks the proven bound on rounding.",
+    BOUND: "That is too large to be rounding: it breaks the proven bound.",
     TYPICAL: "It is within the proven bound, and fails the statistical test of typical error.",
 }
 

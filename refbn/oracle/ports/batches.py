@@ -47,6 +47,10 @@ class Batch:
         positions = valid.cumsum(axis=1).clip(1) - 1
         return {"valid": valid, "positions": positions, "prefill": valid.shape[1]} | self.given()
 
+    @property
+    def has_jump(self) -> bool:
+        return self.positions is not None and bool((np.diff(self.positions) > 1).any())
+
     def __str__(self) -> str:
         uses = [
             "padding" * (self.valid is not None),
@@ -63,6 +67,7 @@ def draw_batches(
     """Random ordinary tokens. BART's end with its end token, which its classifiers look for."""
     require_type(lm, LanguageModel)
     require_count("seed", seed)
+    takes = [next((o for o, names in OPTIONS.items() if name in names), name) for name in takes]
     if unfit := [name for name in takes if name not in options_of(lm)]:
         raise InputError(
             f"a port of {lm.family} can take {listing(options_of(lm))}, not {unfit[0]!r}"
@@ -116,7 +121,7 @@ def judged_places(lm: LanguageModel, length: int, most: int = JUDGED) -> Places:
 
 def _with_options(lm: LanguageModel, takes: Collection[str], longest: int) -> Iterator[Batch]:
     """Each option alone, and each pair of them that serving code uses together."""
-    length = min(longest, SHORT - 8)
+    length = min(max(longest, 6), SHORT - 8, _room(lm))  # fewer would leave nothing to hide
     prefill, place = max(1, 2 * length // 3), np.arange(length)
     left, right = (place >= length // 3).astype(np.int64), (place <= length // 2).astype(np.int64)
     on_left = Batch(_blank(2, length), np.stack([left, np.ones_like(left)]))
@@ -129,9 +134,9 @@ def _with_options(lm: LanguageModel, takes: Collection[str], longest: int) -> It
     if "positions" in takes:
         starts = np.clip([*COUNTED, _room(lm)], None, max(_room(lm) - length, 0))
         yield (far := Batch(_blank(3, length), positions=starts[:, None] + place))
-        # A window may count places or positions, and these differ where positions jump.
-        if (distances := _scaling_distances(lm)) and not windows(lm):
-            jump = min(4 * max(distances), max(_room(lm) - length, 0))
+        # Rotary positions act only through their differences, so only a jump shows that they are
+        # used. A window may count tokens or positions, so the jump keeps all within it.
+        if (jump := min([_room(lm), *windows(lm)]) - length) > 0:
             yield Batch(_blank(1, length), positions=(place + jump * (place >= length // 2))[None])
     if "prefill" in takes:
         yield Batch(_blank(2, length), prefill=prefill)

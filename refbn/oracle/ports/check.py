@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from refbn.errors import InputError, excerpt, require_type
+from refbn.errors import InputError, excerpt, located, require_type
 from refbn.oracle.engine.kind import Case
 from refbn.oracle.engine.outcome import CheckFailed, Report
 from refbn.oracle.ports.batches import LENGTHS, OPTIONS, Batch, draw_batches, options_of
@@ -58,6 +58,8 @@ def check_model(
         rounding_of(dtype, stream, angles),
         wanted_results(require_type(lm, LanguageModel), returns),
     )
+    with located("allow_inconclusive"):
+        require_type(allow_inconclusive, bool)
     if not callable(fn):
         raise InputError(f"expected a function of ids, not {excerpt(fn)}")
     spellings = {name: option for option in options_of(lm) for name in OPTIONS[option]}
@@ -108,6 +110,4 @@ def check_model(
                 ) from None
         return runs
 
-    return judge(
-        lm, in_its_library(fn, call), rounding, require_type(allow_inconclusive, bool), progress
-    )
+    return judge(lm, in_its_library(fn, call), rounding, allow_inconclusive, progress)

@@ -13,7 +13,7 @@ from refbn.oracle.engine.precision import precision_of
 from refbn.oracle.ports import mistakes
 from refbn.oracle.ports.mistakes import Mistake
 from refbn.oracle.ports.rounding import Rounding, rounding_of
-from refbn.oracle.ports.stages import OneBlock, WholeModel
+from refbn.oracle.ports.stages import Head, OneBlock
 from refbn.oracle.ports.trial import Slope, Trial, rms
 
 EXPLAINED = 0.6  # a mistake reproduces a gross error if at most this share of it is left
@@ -24,6 +24,14 @@ PROBE = 0.01  # the change of scale whose effect is measured
 QUANTISED = (
     "If the port's weights are quantised, that alone fails it: save them, dequantised, as "
     "safetensors beside config.json, and check the port against that folder."
+)
+JUMP = (
+    "The positions in this batch have a jump. transformers may read that as the start of another "
+    "text, unless it is also given an attention_mask."
+)
+PARTIAL = (
+    "The port gave fewer states than the model has. They must begin with the embeddings, and only "
+    "the model's last block is followed by the final norm."
 )
 
 
@@ -57,7 +65,9 @@ def _is_no_chance(trial: Trial, found: Finding) -> bool:
     return found.slope.value > SHARED_ERRORS * trial.slope_of_shared_errors(effect)
 
 
-def failure(trial: Trial, subtle: list[Finding], windows: list[int]) -> CheckFailed:
+def failure(
+    trial: Trial, subtle: list[Finding], windows: list[int], is_partial: bool
+) -> CheckFailed:
     """`subtle` is what was found in all the batches. A gross error is studied in the cheapest."""
     wrong = [i for i, share in enumerate(trial.shares(trial.errors)) if share > 1]
     passed = len(trial.results) - len(wrong)
@@ -76,7 +86,7 @@ def failure(trial: Trial, subtle: list[Finding], windows: list[int]) -> CheckFai
         "error of rounding"
     )
     if best is None:
-        advice = f"No known mistake reproduces it. {_looser(trial) or QUANTISED * (not passed)}"
+        advice = f"No known mistake reproduces it. {_other_causes(trial, passed, is_partial)}"
     elif best.left < EXPLAINED:
         advice = (
             f"The port's numbers are those of {best.mistake.detail}: {best.left:.1%} of the error "
@@ -89,17 +99,20 @@ def failure(trial: Trial, subtle: list[Finding], windows: list[int]) -> CheckFai
             f"{best.slope.standard_error:.2f}."
         )
     if best is not None and best.mistake.name == "rounded angles":
-        advice += f" {_looser(trial)}"
+        half = "bfloat16" if "bfloat16" in best.mistake.detail else "float16"
+        advice += f' If that is meant, give angles="{half}".'
     if wrong and passed:
         advice += f" This stage passed on {passed} of the batches."
     return failed(trial, fault, " ".join(advice.split()), best and best.mistake.name)
 
 
 def failed(trial: Trial, fault: str, advice: str, mistake: str | None) -> CheckFailed:
-    by_token = np.nan_to_num(np.sqrt(np.square(trial.errors).mean(axis=1)), nan=np.inf)
+    by_token = np.nan_to_num(
+        np.sqrt(np.square(trial.errors).mean(axis=1)), nan=np.inf, posinf=np.inf
+    )
     tokens = [(each.given, *at) for each in trial.results for at in np.argwhere(each.is_judged)]
     given, row, place = tokens[by_token.argmax()]
-    where = "All before it passed. " * (not isinstance(trial.stage, WholeModel)) + (
+    where = "All before it passed. " * isinstance(trial.stage, OneBlock | Head) + (
         f"It is worst at token {given.places[place]} of row {row}, counting from 0, in "
         f"{given.batch}, where the error is {by_token.max():.3g} times the typical one."
     )
@@ -149,6 +162,12 @@ def _fitted_scale(trial: Trial, rounds: int = 6) -> Iterator[Mistake]:
         yield mistakes.with_gain(trial.stage, guess)
 
 
+def _other_causes(trial: Trial, n_passed: int, is_partial: bool) -> str:
+    if n_passed and trial.results[0].given.batch.has_jump:
+        return JUMP
+    return f"{_looser(trial) or QUANTISED * (not n_passed)} {PARTIAL * is_partial}"
+
+
 def _looser(trial: Trial) -> str:
     """Advice on the first looser setting under which the errors would be those of rounding."""
     own = trial.rounding
@@ -163,6 +182,6 @@ def _looser(trial: Trial) -> str:
             looser[f'computes its blocks in {name}, give dtype="{name}"{mixed}'] = rounding_of(name)
     for setting, rounding in looser.items():
         other = Trial(trial.stage, trial.results, rounding)
-        if max(other.shares(other.errors)) <= 1:
-            return f"The errors are within what a looser setting allows. If the port {setting}."
+        if max(other.shares(other.errors)) <= 1 and all(other.conclusive()):
+            return f"A looser setting would allow these errors. Only if the port really {setting}."
     return ""

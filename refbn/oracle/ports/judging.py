@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refbn.markup import plural
 from refbn.nn.layer import Array
 from refbn.oracle.engine.outcome import Report, wrap
 from refbn.oracle.ports.batches import JUDGED, SHORT, Batch, judged_places, options_of, windows
@@ -37,8 +38,8 @@ class ModelReport(Report):
         first, *others = self.results
         text = (
             f"PASSED model in {self.dtype}: {first}{f' to {others[-1]}' if others else ''}, on "
-            f"{self.cases} batches. The largest error was {self.closest_typical:.2g} of the limit "
-            "on typical error."
+            f"{self.cases} batch{'es' * (self.cases > 1)}. The largest error was "
+            f"{self.closest_typical:.2g} of the limit on typical error."
         )
         return wrap("\n".join([text, *self.notes]))
 
@@ -61,7 +62,7 @@ def judge(
         share = max(trial.shares(trial.errors))
         subtle = [] if share > 1 else list(subtle_findings(trial))
         if share > 1 or subtle:
-            raise failure(trial, subtle, windows(lm))
+            raise failure(trial, subtle, windows(lm), 0 < len(runs[0].states) < len(every))
         if any(conclusive := trial.conclusive()):
             closest, unclear = max(closest, share), unclear | np.logical_not(conclusive)
             passed.append(trial.stage.name)
@@ -74,6 +75,8 @@ def judge(
     notes = [f"Rounding could hide nearly any fault in {name}." for name in lax]
     for i in np.flatnonzero(unclear).tolist():
         notes.append(f"In some stages, rounding could hide nearly any fault in {runs[i].batch}.")
+    if rounding.angles.u > rounding.angles.w:
+        notes.append(f"With angles in {rounding.angles.name}, a fault at far positions can pass.")
     notes += _coverage(lm, runs, every)
     counts = len(runs), int(unclear.sum()), 0, 0, 0
     found = tuple(notes), closest, tuple(lax)
@@ -83,7 +86,8 @@ def judge(
 def _result(lm: LanguageModel, run: Run, at: int) -> Result:
     ids, is_real = run.batch.ids, run.batch.spelled_out()["valid"] > 0
     if at < len(run.states) or run.logits is None:
-        places = judged_places(lm, ids.shape[1])
+        is_broken = (is_real & ~np.isfinite(run.states[at]).all(axis=-1)).any(axis=0)
+        places = np.union1d(judged_places(lm, ids.shape[1]), np.flatnonzero(is_broken)[:1])
         return Result(
             Input(run.batch, run.states, places), run.states[at][:, places], is_real[:, places]
         )
@@ -99,12 +103,14 @@ def _coverage(lm: LanguageModel, runs: Sequence[Run], stages: Sequence[Stage]) -
     farthest = max(int(run.batch.spelled_out()["positions"].max()) for run in runs)
     n_states, has_logits = len(runs[0].states), runs[0].logits is not None
     most = JUDGED if n_states else SHORT
-    reach = f"The longest batch had {longest:,} tokens" + f", of which {most} were judged" * (
-        longest > most
+    reach = (
+        f"The longest batch had {plural(longest, 'token')}"
+        + f", of which {most} were judged" * (longest > most)
     )
     used = {name for run in runs for name in run.batch.given()}
     left_out = [
         *[f"all from {stages[n_states].name} on" for _ in range(0 < n_states < len(stages))],
+        *["attention between tokens"] * (longest == 1),
         *["the head"] * (not has_logits and lm.head != config.Head.NONE),
         *(UNUSED[name] for name in options_of(lm) if name not in used),
         *(f"the window of {size:,} tokens" for size in windows(lm) if size >= longest),

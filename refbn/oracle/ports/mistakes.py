@@ -203,6 +203,7 @@ def _with_epsilon(
     if isinstance(stage, OneBlock):
         blocks = (change(stage.weights.blocks[0], *BLOCK_NORMS),)
         weights = change(replace(stage.weights, blocks=blocks), "norm")
+        weights = weights if only else _with_norms(weights, epsilon=epsilon)  # on q and k too
     else:
         weights = change(stage.weights, "embedding_norm", "source_embedding_norm")
     if before - {epsilon}:

@@ -58,13 +58,20 @@ def as_run(lm: LanguageModel, batch: Batch, results: dict[str, Any], first: Run 
 
 def _as_states(lm: LanguageModel, batch: Batch, states: Any) -> list[Array]:
     count, shape = len(state_stages(lm)), (*batch.ids.shape, lm.weights.embedding.shape[1])
+    if getattr(states, "ndim", None) == len(shape):
+        raise Unfit(
+            "it gave one array, and not the list of the embeddings and each block's result. If "
+            'that array is the logits, set returns="logits"'
+        )
     try:
         arrays = [_narrow(state) for state in states]
+    except Unfit:
+        raise
     except (TypeError, ValueError):
         raise Unfit(f"it gave {excerpt(states)}, not a list of hidden states") from None
     if not 0 < len(arrays) <= count or any(array.shape != shape for array in arrays):
         sides = ", the encoder's and then the decoder's" * lm.has_both_stacks
-        shapes = listing(dict.fromkeys(array.shape for array in arrays))
+        shapes = listing(dict.fromkeys(array.shape for array in arrays)) or "none"
         raise Unfit(
             f"it gave {len(arrays)} hidden states of shape {shapes}, not up to {count} of shape "
             f"{shape}: the embeddings and the result of each block{sides}. "
@@ -95,4 +102,6 @@ def _as_logits(lm: LanguageModel, batch: Batch, logits: Any) -> Array:
 
 def _narrow(array: Any) -> Array:
     """A copy, since a port may reuse its buffers. float32 holds every narrower format exactly."""
-    return to_numpy(array).astype(np.float64 if dtype_name(array) == "float64" else np.float32)
+    if (found := to_numpy(array)).dtype.kind == "c":
+        raise Unfit("it gave complex numbers")
+    return found.astype(np.float64 if dtype_name(array) == "float64" else np.float32)

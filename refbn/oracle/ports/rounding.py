@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from refbn import nn
-from refbn.errors import InputError
+from refbn.errors import InputError, located
 from refbn.nn.layer import Array
 from refbn.nn.norms import Norm, normalise
 from refbn.nn.tree import Tree
@@ -70,13 +70,15 @@ class Rounding:
 
 def rounding_of(dtype: Any, stream: Any = None, angles: Any = None) -> Rounding:
     precision = precision_of(dtype)
-    own_stream = precision_of(precision.storage if stream is None else stream)
+    with located("stream"):
+        own_stream = precision_of(precision.storage if stream is None else stream)
     if own_stream.u > precision.u:
         raise InputError(
             f"a stream in {own_stream.name} needs a dtype as narrow, not {precision.name}"
         )
     single = "float64" if precision.name == "float64" else "float32"
-    return Rounding(precision, own_stream, precision_of(single if angles is None else angles))
+    with located("angles"):
+        return Rounding(precision, own_stream, precision_of(single if angles is None else angles))
 
 
 def typical_errors(run: Callable[[Rounding], Array], exact: Array, rounding: Rounding) -> Array:

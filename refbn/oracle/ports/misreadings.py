@@ -43,6 +43,7 @@ def _rounded(batch: Batch, dtype: str) -> Batch:
 # (the mistake's name, what the port's numbers are those of, the misreading)
 MISREADINGS: list[tuple[str, str, Misreading]] = [
     ("padding mask", "attention that does not hide the padding", _unmasked),
+    ("padding mask", "padding that is taken for tokens", partial(replace, valid=None)),
     (
         "positions under padding",
         "positions that count the padding on the left, as those of transformers' forward pass do "

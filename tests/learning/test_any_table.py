@@ -86,7 +86,7 @@ def test_the_keys_are_the_fullest_configurations():
     assert count_family(cells, (100, 2)).keys().ravel().tolist() == list(range(100 - MAX_KEYS, 100))
 
 
-@pytest.mark.parametrize(("seed", "shape"), enumerate([(3,), (2, 3), (3, 2, 2)]))
+@pytest.mark.parametrize(("seed", "shape"), [(0, (3,)), (1, (2, 3)), (2, (3, 2, 2))])
 def test_the_gradient_of_the_loss(seed, shape):
     prompt, truth, importance = objective.draw_batch(shape, np.random.default_rng(seed))
     prompt = prompt._replace(tokens=prompt.tokens.astype(np.float64))

@@ -1,5 +1,7 @@
 """Score a model, counting and the Bayes limit on the same unseen episodes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,12 +15,12 @@ from refbn.bayes.bdeu import ESS
 from refbn.bayes.fast_bdeu import count_sets
 from refbn.bayes.graph import Graph
 from refbn.bayes.tables import as_distribution, total_variation
-from refbn.emulation.counting.design import Counting
 from refbn.emulation.counting.fast.merging import MAX_TOKENS, merged_forward
 from refbn.emulation.model import Model
 from refbn.emulation.structure.closed_form import CHECKED_ROWS, ClosedForm, checked_closed_form
 from refbn.errors import InputError, require_count, require_type
 from refbn.learning.episodes import Episodes, draw_episodes, episode_prompt, most_tokens
+from refbn.learning.learned import Learned
 from refbn.learning.model import TrainedModel, notice_sizes, require_row_tokens
 from refbn.learning.posterior import matching_counts, posterior, same_real_parents, tally
 from refbn.learning.predictors import Predictor, ask
@@ -130,7 +132,7 @@ def _scored(
                 "this model has another graph; leave out graph=, which is only for scoring a "
                 "function"
             )
-        if isinstance(model.design, Counting):  # then a whole batch is one forward pass
+        if not isinstance(model, Learned) or model.trained_graph:  # a batch is one forward pass
             return model.graph, task_of(model), partial(predictions, model)
         predict = model.predict
         return _scored(lambda _, *asked: predict(*asked), model.graph)
@@ -178,8 +180,8 @@ def task_of(model: Model) -> Settings:
     require_trainable(require_type(model, Model).graph)
     require_row_tokens(
         model,
-        "the probes are for a model whose tokens are its rows, and this one has others; score it "
-        "with evaluate or held_out",
+        "this is for a model whose tokens are its rows, and this one has others; score it with "
+        "held_out, or compare emulate's tables with the truth",
     )
     return model.settings if isinstance(model, TrainedModel) else Settings()
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import refbn
 from refbn import Graph, InputError, nn
 from refbn.bayes.tables import as_distribution
-from refbn.emulation.counting.explanation.matrices import axes, matrices
+from refbn.emulation.counting.explanation.matrices import label_axis, matrices
 from refbn.emulation.prompt import encode
 from tests.independent import exact_mle, exact_tv
 from tests.strategies import datasets, graphs, seeds
@@ -252,8 +252,6 @@ def test_the_names_of_rows_and_columns_fit_every_matrix(kind):
     graph = Graph({"A": range(3), "B": range(3 if kind == "paper" else 2)}, {"B": ["A"]})
     trained = {"steps": 1, "width": 8, "heads": 2, "blocks": 3}
     model = refbn.construct(graph, kind=kind) if kind else refbn.train(graph, **trained)
-    widths = {
-        name: sum(len(entries) for _, entries in axis) for name, axis in axes(model.design).items()
-    }
     for matrix in matrices(model.design):
-        assert matrix.layer.weight.shape == (widths[matrix.reads], widths[matrix.writes])
+        named = (label_axis(model.design, side) for side in (matrix.reads, matrix.writes))
+        assert matrix.layer.weight.shape == tuple(sum(len(x) for _, x in axis) for axis in named)

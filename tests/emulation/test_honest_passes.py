@@ -217,7 +217,7 @@ def test_the_structure_weights_fit_float32_and_those_of_em_do_not():
     assert 1e26 < largest(model) < 2e26
     assert 1e251 < largest(refbn.construct(NET.graph, kind="em")) < 1e252
     tokens = model.design.tokens(ROWS, ROWS[:1], "wet")
-    in_float32 = tokens._replace(prompt=tokens.prompt.astype(np.float32))
+    in_float32 = replace(tokens, prompt=tokens.prompt.astype(np.float32))
     answer = in_float32.run(nn.as_dtype(model.weights, np.float32))
     assert answer.dtype == np.float32
     assert answer == pytest.approx(model.predict(ROWS, ROWS[:1], "wet")[0], abs=1e-3)

@@ -96,5 +96,5 @@ def test_nucleus_sampling(options, expected):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(InputError, match=r"refbn\[pretrained\]"):
+    with pytest.raises(InputError, match=r"\.\[pretrained\]"):
         pretrained.load("some/model")

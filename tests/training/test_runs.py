@@ -222,7 +222,9 @@ def test_what_could_not_be_read_back_is_not_written(path, tree, about, message):
 
 def test_a_tree_with_fewer_arrays_is_refused(path):
     training.save(path, START)
-    with pytest.raises(InputError, match="holds 'weights.other', for which there is no place"):
+    with pytest.raises(
+        InputError, match="holds the arrays 'weights.other', for which there is no place"
+    ):
         training.load(path, {"layers": START["layers"]})
 
 

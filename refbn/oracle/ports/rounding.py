@@ -45,7 +45,8 @@ class Rounding:
         if self.noise is None:
             return x
         u = (precision or self.precision).u
-        return np.asanyarray(noisy(self.noise.disturbed(np.asarray(x), u), self.noise, u))
+        rounded: Array = noisy(self.noise.disturbed(np.asarray(x), u), self.noise, u)
+        return rounded
 
     def added(self, x: Array, update: Array) -> Array:
         return self.stored(np.asarray(x) + np.asarray(update), self.stream)

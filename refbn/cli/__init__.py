@@ -53,6 +53,7 @@ def _run(argv: Sequence[str]) -> int:
             keep_freed_memory()
             with warnings.catch_warnings(), running_command(arguments.flags):
                 warnings.simplefilter("always", InputNotice)
+                warnings.simplefilter("ignore", DeprecationWarning)  # between other libraries
                 tell_once = functools.cache(tell)
                 warnings.showwarning = lambda message, *_, **__: tell_once(f"notice: {message}")
                 check_paths(arguments)

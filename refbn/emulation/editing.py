@@ -62,7 +62,8 @@ def fingerprint(weights: Weights) -> str:
     def checksum(array: Any) -> Any:
         if isinstance(array, np.ndarray):
             return array.shape, zlib.crc32(array.tobytes())
-        stored = array.tocsc()
+        stored = array.tocsc(copy=True)
+        stored.sum_duplicates()  # SciPy may do this to the original, in passing, at any time
         return array.shape, *map(checksum, (stored.data, stored.indices, stored.indptr))
 
     return outline(nn.map_arrays(checksum, weights))

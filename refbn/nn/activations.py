@@ -44,13 +44,14 @@ def gelu_tanh(x: Array) -> Output[Array]:
     dx = dy ((1 + t) + x (1 - t^2) a (1 + 3 b x^2)) / 2
     """
     a, b = math.sqrt(2 / math.pi), 0.044715
-    t = np.tanh(a * (x + b * x * x * x))
+    # Left of -3, 1 + t would lose most of float32's digits.
+    t = np.tanh(a * (x + b * x * x * x), dtype=np.result_type(x, np.float64))
 
     def backward(dy: Array) -> Array:
         slope: Array = ((1 + t) + x * (1 - t * t) * a * (1 + 3 * b * x * x)) / 2
-        return dy * slope
+        return np.asanyarray(dy * slope.astype(x.dtype))
 
-    return x * (1 + t) / 2, backward
+    return x * (1 + t).astype(x.dtype) / 2, backward
 
 
 @layer

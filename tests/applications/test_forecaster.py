@@ -11,7 +11,7 @@ from refbn import InputError, InputNotice
 from refbn.applications import backtest, load_forecaster, save_forecaster
 
 N = 400
-DAYS = (np.datetime64("2020-01-01") + np.arange(N)).astype(str).tolist()
+DAYS = (np.datetime64("2020-01-01") + np.arange(N).astype("m8[D]")).astype(str).tolist()
 CLOSES = (100 * np.exp(np.sin(np.arange(N) ** 2).cumsum() / 100)).tolist()
 SMALL = {"steps": 3, "ensemble": 2, "context": 6, "horizons": [5, 1], "quantiles": [0.05, 0.49]}
 FIXTURE = Path(__file__).parents[1] / "fixtures/forecaster_format_1"
@@ -73,7 +73,7 @@ def test_a_stored_forecaster_gives_its_stored_forecast():
 
 
 def test_a_model_refuses_another_kind_of_series(found):
-    weekly = (np.datetime64("2020-01-01") + 7 * np.arange(N)).astype(str).tolist()
+    weekly = (np.datetime64("2020-01-01") + np.arange(N).astype("m8[W]")).astype(str).tolist()
     with pytest.raises(InputError, match="604,800 s apart"):
         found.forecaster.predict({"date": weekly, "close": CLOSES})
     with pytest.warns(InputNotice, match="has seen their future"):

@@ -49,6 +49,7 @@ def test_a_loop_is_within_its_bound_of_a_step_by_enumeration(network, data, prio
 
 
 @few
+@pytest.mark.filterwarnings("ignore:.*saddle point:refbn.InputNotice")
 @given(small, st.data(), st.integers(1, 3), st.sampled_from([None, 3]))
 def test_fast_equals_plain(network, data, steps, sharpness):
     graph, rows = network.graph, data.draw(rows_with_gaps(network, max_rows=5))

@@ -134,6 +134,12 @@ def test_any_dialect(tmp_path_factory, kind, data):
             found = read(path)
         except InputError as error:
             found = str(error)
-    # Only a true ambiguity excuses another result, and its message names the flag.
-    asks = "--dates" in str(found) or any("--decimal" in str(n.message) for n in notices)
-    assert found == expected or asks
+    # Only a true ambiguity excuses another result, and its message says what settles it.
+    said = " ".join(str(notice.message) for notice in notices)
+    assert found == expected or "--dates" in str(found) or "--decimal" in said or "fit too" in said
+
+
+def test_edges_that_two_delimiters_fit_get_a_notice(file):
+    with pytest.warns(refbn.InputNotice, match="';' would fit too"):
+        refbn.load_graph(file("a;x,y"))
+    assert refbn.load_graph(file("from;to\na;x,y")).parents == {"a": (), "x,y": ("a",)}

@@ -97,3 +97,7 @@ def test_layer_norm_far_from_zero():
 def test_errors_state_the_shapes(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_the_tanh_gelu_keeps_its_digits_on_the_left():
+    check_layer(nn.gelu_tanh, np.array([-3.9]))

@@ -177,7 +177,7 @@ def backtest(
     Returns:
         A `Backtest`.
 
-    >>> days = np.datetime64("2020-01-01") + np.arange(300)
+    >>> days = np.datetime64("2020-01-01") + np.arange(300).astype("timedelta64[D]")
     >>> closes = 100 * np.exp(np.random.default_rng(0).normal(0, 0.01, 300).cumsum())
     >>> backtest({"date": days, "close": closes}, horizons=[1, 5], steps=2, ensemble=1)
     <Backtest on 300 candles, horizons [1, 5]>

@@ -8,7 +8,7 @@ from refbn.formats.networks.bare_graphs import Parents, binary_graph
 from refbn.formats.networks.braces import Masked
 from refbn.formats.source import Source
 from refbn.formats.tables.cells import match_columns
-from refbn.formats.tables.reader import find_sheet
+from refbn.formats.tables.reader import DELIMITERS, find_sheet, top_records
 from refbn.formats.tables.records import Record, is_decoration, skip
 from refbn.formats.tables.spelling import MISSING_MARKS, likeness, tidy
 
@@ -124,12 +124,18 @@ def _is_edge(cells: list[str]) -> bool:
 
 def _without_header(lines: list[str]) -> Edges:
     bare = "\n".join(line.rstrip(" ").removesuffix(" {}") for line in lines)  # as networkx writes
-    if (sheet := find_sheet(Source(bare.encode()), lambda _: 0, _is_edge)) is None:
+    if (sheet := find_sheet(source := Source(bare.encode()), lambda _: 0, _is_edge)) is None:
         raise InputError(
             "expected two names on each line, parent then child, as this is no network file that "
             f"refbn knows. An edge list with more columns needs a header with from and to; "
             f"{_USE_DATA}"
         )
+    for other in sorted(set(DELIMITERS) - {sheet.delimiter, " "}):
+        if (top := top_records(source, other)) and all(_is_edge(line.cells) for line in top):
+            notify(
+                f"the names are split at {sheet.delimiter!r}, though {other!r} would fit too; a "
+                f"first line such as {f'from{other}to'!r} settles it"
+            )
     cells = sheet.cells({"from": 0, "to": 1}, discrete=True, ragged=True)
     edges = [(tidy(cells.texts[a]), tidy(cells.texts[b])) for a, b in cells.codes]
     elsewhere = {name.casefold() for edge in edges[1:] for name in edge}

@@ -48,7 +48,8 @@ class DateScale:
     def rounded(self, numbers: Numbers) -> Numbers:
         """To the column's precision, which is the largest of UNITS that no cell splits."""
         floor = _as_times(numbers).astype(self._unit)
-        below, above = ((floor + n).astype("datetime64[us]").astype(np.float64) for n in (0, 1))
+        ends = floor, floor + np.ones((), self._unit.replace("datetime", "timedelta"))
+        below, above = (end.astype("datetime64[us]").astype(np.float64) for end in ends)
         return np.asarray(np.where(numbers - below <= above - numbers, below, above))
 
     def spell(self, number: float, like: str) -> str:

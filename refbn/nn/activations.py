@@ -48,8 +48,9 @@ def gelu_tanh(x: Array) -> Output[Array]:
     t = np.tanh(a * (x + b * x * x * x), dtype=np.result_type(x, np.float64))
 
     def backward(dy: Array) -> Array:
-        slope: Array = ((1 + t) + x * (1 - t * t) * a * (1 + 3 * b * x * x)) / 2
-        return np.asanyarray(dy * slope.astype(x.dtype))
+        slope = ((1 + t) + x * (1 - t * t) * a * (1 + 3 * b * x * x)) / 2
+        dx: Array = dy * slope.astype(x.dtype)
+        return dx
 
     return x * (1 + t).astype(x.dtype) / 2, backward
 

@@ -47,10 +47,8 @@ def subtle_findings(trial: Trial) -> Iterator[Finding]:
         is_whole = abs(found.slope.value - 1) < NEAR_ONE and found.slope.effect > LEAST_EFFECT
         if is_whole and _is_no_chance(trial, found):
             yield found
-    probes = (
-        [mistakes.with_gain(trial.stage, 1 + PROBE)] if isinstance(trial.stage, OneBlock) else []
-    )
-    for probe in probes:
+    if isinstance(trial.stage, OneBlock):
+        probe = mistakes.with_gain(trial.stage, 1 + PROBE)
         change = PROBE * trial.slope(trial.errors_from(probe.stage)).value
         allowed = max(1e-3, 1.5 * trial.rounding.precision.u)  # a port may round the scale itself
         if allowed < abs(change) < 0.5:
@@ -76,9 +74,10 @@ def failure(
         trial = Trial(trial.stage, [trial.results[cheapest]], trial.rounding)
     if not np.isfinite(trial.got).all():
         return failed(trial, "holds a number that is not finite", "", None)
-    candidates = [*mistakes.subtle(trial.stage), *_fitted_scale(trial)]
-    found = _tried(trial, [*mistakes.gross(trial.stage, windows), *candidates] if wrong else [])
-    explaining = [each for each in found if _explains(each)] if wrong else subtle
+    explaining = subtle
+    if wrong:
+        known = *mistakes.gross(trial.stage, windows), *mistakes.subtle(trial.stage)
+        explaining = list(filter(_explains, _tried(trial, [*known, *_fitted_scale(trial)])))
     best = min(explaining, key=lambda each: round(each.left, 4), default=None)
     size = rms(trial.got - trial.exact) / (rms(trial.exact) or 1)
     fault = (
@@ -174,9 +173,8 @@ def _looser(trial: Trial) -> str:
     looser: dict[str, Rounding] = {}
     for name in "float32", "float16", "bfloat16":
         if (precision := precision_of(name)).u > own.angles.u:
-            looser[f'computes its rotary angles in {name}, give angles="{name}"'] = replace(
-                own, angles=precision
-            )
+            setting = f'computes its rotary angles in {name}, give angles="{name}"'
+            looser[setting] = replace(own, angles=precision)
         if precision.u > own.precision.u:
             mixed = f', and stream="{own.stream.name}" if it keeps the residual stream so'
             looser[f'computes its blocks in {name}, give dtype="{name}"{mixed}'] = rounding_of(name)

@@ -52,10 +52,8 @@ class Embeddings:
     def _at_places(self, given: Input, rounding: Rounding) -> Array:
         ids, positions = given.batch.ids, self.misreading(given.batch).spelled_out()["positions"]
         if self.lm.has_both_stacks:
-            ids, positions = (
-                ids if self.is_source else self.lm.shifted(ids),
-                np.indices(ids.shape)[1],
-            )
+            ids = ids if self.is_source else self.lm.shifted(ids)
+            positions = np.indices(ids.shape)[1]
         used, ids = np.unique(ids[:, given.places], return_inverse=True)  # the table is large
         p = rounding.weights(replace(self.weights, embedding=self.weights.embedding[used]))
         p = replace(p, embedding=rounding.stored(p.embedding))
@@ -130,9 +128,7 @@ class OneBlock:
         length, own = k.shape[-2], self.settings
         reach = (own.window or length) - 1
         ahead = np.arange(length) - places[:, None]
-        mask = (
-            (-reach <= ahead) & (ahead <= (0 if self.causal else reach)) & nn.padding_mask(is_key)
-        )
+        is_near = (-reach <= ahead) & (ahead <= (0 if self.causal else reach))
         if self.key_errors is not None:
             nth = (is_key.cumsum(axis=1) - 1) % len(self.key_errors)
             k = k * (1 + self.key_errors[nth].swapaxes(1, 2))
@@ -147,7 +143,7 @@ class OneBlock:
             k, _ = nn.rotary(k, positions, **vars(rotary))
         if (late := self.late_norms) is not None:
             q, k = r.normalised(late.query_norm, q), r.normalised(late.key_norm, k)
-        return self._attend(q, k, v, mask=mask)
+        return self._attend(q, k, v, mask=is_near & nn.padding_mask(is_key))
 
     def _attend(self, q: Array, k: Array, v: Array, mask: Array) -> Any:
         scale = self.gain * (self.settings.scale or q.shape[-1] ** -0.5)
@@ -168,9 +164,7 @@ class Head:
             y, _ = nn.dense(rounding.weights(p.before_output), y)
         output = p.output or nn.Linear(p.embedding.T, p.output_bias)
         step, logits = max(1, HEAD_PART // y.shape[-1]), []
-        for start in range(
-            0, output.weight.shape[1], step
-        ):  # the whole matrix is many blocks' size
+        for start in range(0, output.weight.shape[1], step):  # it can be many blocks' size
             part = rounding.weights(nn.map_arrays(lambda a, i=start: a[..., i : i + step], output))
             narrow = replace(p, before_output=None, output=part, output_bias=None)
             logits.append(np.asarray(read_out(narrow, y)[0]))

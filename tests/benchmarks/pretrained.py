@@ -159,7 +159,7 @@ def cost():
         return kept.get(ids.shape) or kept.setdefault(ids.shape, port(ids))
 
     tracemalloc.start()
-    oracle.check_model(remembered, lm)
+    oracle.check_model(remembered, lm)  # this also runs the port, whose results are then kept
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     start = time.perf_counter()

@@ -32,7 +32,7 @@ def subtle(stage: Stage) -> Iterator[Mistake]:
         for epsilon in EPSILONS[:3]:
             yield from _with_epsilon(stage, epsilon)
     if isinstance(stage, OneBlock):
-        yield from _with_activation(stage, *SPELLED)
+        yield from _with_activation(stage, *_alike(stage))
         if stage.settings.softcap:
             yield Mistake("softcap", "scores without their softcap", _with(stage, softcap=None))
         for step in (1, -1) if (window := stage.settings.window or 0) > 1 else ():
@@ -128,7 +128,7 @@ def _in_rotary(stage: OneBlock) -> Iterator[Mistake]:
 
 def _in_weights(stage: OneBlock) -> Iterator[Mistake]:
     p = stage.weights.blocks[0]
-    yield from _with_activation(stage, *sorted(ACTIVATIONS.keys() - SPELLED.keys()))
+    yield from _with_activation(stage, *sorted(ACTIVATIONS.keys() - _alike(stage)))
     for epsilon in EPSILONS[:3]:
         for field in *BLOCK_NORMS, "norm":
             yield from _with_epsilon(stage, epsilon, field)
@@ -177,6 +177,11 @@ def _in_the_embeddings(stage: Embeddings) -> Iterator[Mistake]:
         for offset in sorted(set(range(own + 3)) - {own}):
             detail = f"positions that start at row {offset} of their table, and not at row {own}"
             yield Mistake("position offset", detail, changed(position_offset=offset))
+
+
+def _alike(stage: OneBlock) -> list[str]:
+    """The activations that differ from the block's own by less than rounding may."""
+    return list(SPELLED) if stage.weights.blocks[0].feed_forward.activation in SPELLED else []
 
 
 def _with_activation(stage: OneBlock, *names: str) -> Iterator[Mistake]:

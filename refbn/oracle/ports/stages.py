@@ -13,13 +13,13 @@ import numpy as np
 
 from refbn import nn
 from refbn.nn.block import pre_and_post_norms
-from refbn.nn.layer import Array
+from refbn.nn.layer import Array, no_backward
 from refbn.nn.transformer_parts import read_in, read_out
 from refbn.oracle.ports.batches import JUDGED, Batch, Places
 from refbn.oracle.ports.rounding import Rounding
 from refbn.pretrained import LanguageModel
 
-HEAD_PART = 2**18  # of the head's weights are in float64 at once
+PART = 2**18  # about so many scores, or weights of the head, are worked on at once
 
 Misreading: TypeAlias = Callable[[Batch], Batch]
 
@@ -147,7 +147,10 @@ class OneBlock:
 
     def _attend(self, q: Array, k: Array, v: Array, mask: Array) -> Any:
         scale = self.gain * (self.settings.scale or q.shape[-1] ** -0.5)
-        return nn.attention(q, k, v, mask=mask, scale=scale, softcap=self.settings.softcap)
+        attend = partial(nn.attention, mask=mask, scale=scale, softcap=self.settings.softcap)
+        n_parts = min(q.shape[1], 1 + q.shape[1] * mask.size // PART)  # each has a few heads
+        parts = zip(*(np.array_split(x, n_parts, axis=1) for x in (q, k, v)), strict=True)
+        return np.concatenate([attend(*part)[0] for part in parts], axis=1), no_backward
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +166,7 @@ class Head:
         if p.before_output is not None:
             y, _ = nn.dense(rounding.weights(p.before_output), y)
         output = p.output or nn.Linear(p.embedding.T, p.output_bias)
-        step, logits = max(1, HEAD_PART // y.shape[-1]), []
+        step, logits = max(1, PART // y.shape[-1]), []
         for start in range(0, output.weight.shape[1], step):  # it can be many blocks' size
             part = rounding.weights(nn.map_arrays(lambda a, i=start: a[..., i : i + step], output))
             narrow = replace(p, before_output=None, output=part, output_bias=None)

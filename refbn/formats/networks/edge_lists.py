@@ -130,8 +130,9 @@ def _without_header(lines: list[str]) -> Edges:
             f"refbn knows. An edge list with more columns needs a header with from and to; "
             f"{_USE_DATA}"
         )
+    n_edges = {d: sum(_is_edge(line.cells) for line in top_records(source, d)) for d in DELIMITERS}
     for other in sorted(set(DELIMITERS) - {sheet.delimiter, " "}):
-        if (top := top_records(source, other)) and all(_is_edge(line.cells) for line in top):
+        if n_edges[other] >= n_edges[sheet.delimiter]:
             notify(
                 f"the names are split at {sheet.delimiter!r}, though {other!r} would fit too; a "
                 f"first line such as {f'from{other}to'!r} settles it"

@@ -244,7 +244,7 @@ def test_a_stopped_run_goes_on_to_the_same_weights(tmp_path):
     assert (
         resumed.predict([[0, 1]], [[0, 0]], "y") == whole.predict([[0, 1]], [[0, 0]], "y")
     ).all()
-    with pytest.raises(InputError, match="other settings"):
+    with pytest.raises(InputError, match="cannot be extended"):
         refbn.train(graph, kind="any-table", checkpoint=path, resume=True, steps=9)
 
 

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 # The arrays in tests are small, and threads only get in each other's way.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported, which any peer may do
 
 quick = settings(
     max_examples=60, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

@@ -65,7 +65,7 @@ def test_fast_equals_plain_after_any_edit_of_a_construction(model, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["general", "paper"])
+@pytest.mark.parametrize("kind", ["general", pytest.param("paper", marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     "name", ["read_in", "blocks.0.feed_forward.up", "blocks.0.feed_forward.down"]
 )

@@ -39,7 +39,13 @@ def assert_same_as_agrum(network, model):
             assert table[cell] == pytest.approx(model.cpt(name)[states], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", BNLEARN.split())
+SLOW_IN_PGMPY = "diabetes", "mildew", "munin2", "munin3", "munin4"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.long] * (n in SLOW_IN_PGMPY)) for n in BNLEARN.split()],
+)
 def test_bnlearn_networks_agree_with_pgmpy(real, name):
     path = real / f"bnlearn/{name}.bif.gz"
     theirs = readwrite.BIFReader(string=gzip.decompress(path.read_bytes()).decode()).get_model()
@@ -99,7 +105,7 @@ def test_real_tables_give_the_counts_of_pandas(real, name):
     ("name", "model", "advice"),
     [
         ("mushroom_noheader.csv", "[class][odor|class]", "A header row must name the variables"),
-        ("titanic_train.csv", "[Fare][Survived|Fare]", "looks continuous; cut it"),
+        ("titanic_train.csv", "[Fare][Survived|Fare]", "looks continuous; give"),
         ("titanic_train.csv", "[Name]", "looks like an identifier.*leave it out"),
     ],
 )

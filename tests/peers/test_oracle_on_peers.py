@@ -299,8 +299,15 @@ def test_pgmpys_mle():
     assert {"missing cells", "unseen configurations", "several parents"} <= set(report.covered)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("window", [None, (2000, 0), (20, 0)])
+@pytest.mark.parametrize(
+    ("dtype", "window"),
+    [
+        pytest.param(dtype, window, marks=[pytest.mark.long] * (i != j))
+        for i, dtype in enumerate([torch.float32, torch.float16, torch.bfloat16])
+        for j, window in enumerate([None, (2000, 0), (20, 0)])
+    ],
+    ids=str,
+)
 def test_sums_over_queries_whose_errors_are_estimated(dtype, window):
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, heads, 1500, 64).to(dtype).requires_grad_() for heads in (4, 2, 2))

@@ -1,6 +1,5 @@
 """Kernels that were written for GPUs, run by their libraries' interpreters."""
 
-import os
 from functools import partial
 
 import jax
@@ -8,15 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 from jax.experimental.pallas.ops.gpu import attention, layer_norm, rms_norm, softmax
 
 from refbn import oracle
 from tests.oracle.test_matches import failure
 from tests.peers import stand_ins
-
-os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when a kernel is defined
-import triton
-import triton.language as tl
 
 each_dtype = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 

@@ -43,13 +43,14 @@ def _rounded(batch: Batch, dtype: str) -> Batch:
 # (the mistake's name, what the port's numbers are those of, the misreading)
 MISREADINGS: list[tuple[str, str, Misreading]] = [
     ("padding mask", "attention that does not hide the padding", _unmasked),
-    ("padding mask", "padding that is taken for tokens", partial(replace, valid=None)),
     (
         "positions under padding",
         "positions that count the padding on the left, as those of transformers' forward pass do "
         "unless it is given position_ids, so that padding changes a text's result",
         _counting_padding,
     ),
+    # This one counts the padding too. In the embeddings the two tie, and the first is named.
+    ("padding mask", "padding that is taken for tokens", partial(replace, valid=None)),
     (
         "positions ignored",
         "positions 0, 1, 2 and so on, and not the given ones",
